@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::error::Error;
-use crate::letter::{DeadLetter, DeadLetterPage, Filter};
 use crate::message::Destination;
+use crate::model::letter::{DeadLetter, DeadLetterPage, Filter};
+use crate::model::stats::FailureGroup;
 use crate::outbox::Outbox;
-use crate::stats::FailureGroup;
 use crate::store::Database;
 use crate::store::dead::Action;
 

@@ -74,57 +74,42 @@ mod manual {
     }
 }
 
-mod archive;
 mod broker;
-mod builder;
 mod consumer;
 #[cfg(feature = "dashboard")]
 pub mod dashboard;
 mod dead_letters;
-mod delivery;
 mod error;
-mod event;
-mod failure;
-mod guard;
-mod health;
-mod letter;
-mod lifetime;
 mod message;
-mod millis;
+mod model;
 mod outbox;
-mod outcome;
-mod policy;
 mod publisher;
 mod relay;
-mod stats;
 mod store;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod text;
-mod throttle;
 mod topology;
+mod util;
 
 pub use {lapin, sqlx};
 
-pub use archive::Archiver;
 pub use broker::Broker;
-pub use builder::PublisherBuilder;
-pub use consumer::{Consumer, ConsumerBuilder};
+pub use consumer::{Archiver, Consumer, ConsumerBuilder};
 pub use dead_letters::DeadLetters;
-pub use delivery::Delivery;
 pub use error::{BoxError, ConfigError, Error, HandlerError, InvalidMessage, PublishError};
-pub use event::{Event, Events, MessageInfo};
-pub use failure::{Failure, Reason};
-pub use health::{BrokerState, ConsumerHealth, Health, HeldBack};
-pub use letter::{DeadLetter, DeadLetterPage, Filter};
 pub use message::{Destination, HeaderValue, Message};
+pub use model::delivery::Delivery;
+pub use model::event::{Event, Events, MessageInfo};
+pub use model::failure::{Failure, Reason};
+pub use model::health::{BrokerState, ConsumerHealth, Health, HeldBack};
+pub use model::letter::{DeadLetter, DeadLetterPage, Filter};
+pub use model::outcome::{Cancellation, ConsumerShutdownReport, Enqueued, Outcome, ShutdownReport};
+pub use model::policy::{Decision, FailureHandler, RetryPolicy};
+pub use model::stats::{FailureGroup, ParkedKey, Stats, Stuck};
 pub use outbox::Outbox;
-pub use outcome::{Cancellation, ConsumerShutdownReport, Enqueued, Outcome, ShutdownReport};
-pub use policy::{Decision, FailureHandler, RetryPolicy};
-pub use publisher::ReliablePublisher;
+pub use publisher::{PublisherBuilder, ReliablePublisher};
 pub use relay::receipt::Receipt;
-pub use stats::{FailureGroup, ParkedKey, Stats, Stuck};
 pub use store::Database;
 #[cfg(feature = "cli")]
 pub use topology::definitions;

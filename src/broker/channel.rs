@@ -21,7 +21,7 @@ use super::connect::Connected;
 use super::returns::{Returns, unreturned_verdict};
 use super::verdict::{Outgoing, Report, Verdict};
 use crate::message::Message;
-use crate::text;
+use crate::util::text;
 
 /// A broker that takes longer to open a channel is silent.
 const OPEN_DEADLINE: Duration = Duration::from_secs(8);

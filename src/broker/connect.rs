@@ -14,9 +14,9 @@ use socket2::SockRef;
 use super::declare::declare;
 use super::{Broker, Source, address};
 use crate::error::BoxError;
-use crate::guard::guarded;
-use crate::text;
 use crate::topology::Topology;
+use crate::util::text;
+use crate::util::user_code::guarded;
 
 /// For a connect, it covers the AMQP handshake too, which lapin's own timeout leaves out.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(10);

@@ -6,8 +6,8 @@ use lapin::{Connection, ErrorKind, ExchangeKind};
 use super::Broker;
 use super::connect::{Dialer, answer};
 use crate::error::Error;
-use crate::text;
 use crate::topology::{Binding, Declaration, Topology, table};
+use crate::util::text;
 
 impl Broker {
     /// Connects once and declares `topology`, for a deployment step. What exists already with the

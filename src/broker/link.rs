@@ -13,11 +13,11 @@ use super::Broker;
 use super::channel::ConfirmChannel;
 use super::connect::{Connected, Dialer, STEADY};
 use super::verdict::{Outgoing, Report, Verdict};
-use crate::failure::Reason;
-use crate::health::BrokerState;
 use crate::message::wire;
-use crate::text;
+use crate::model::failure::Reason;
+use crate::model::health::BrokerState;
 use crate::topology::Topology;
+use crate::util::text;
 
 /// lapin marks a connection as closed a moment before it says why.
 const LAST_WORDS: Duration = Duration::from_millis(200);

@@ -14,7 +14,7 @@
 use std::collections::HashMap;
 
 use super::verdict::Verdict;
-use crate::failure::Reason;
+use crate::model::failure::Reason;
 
 /// The confirms of mandatory messages on one channel, whose ids differ while they are in flight.
 pub(super) struct Returns<T> {

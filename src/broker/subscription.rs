@@ -12,11 +12,11 @@ use tokio::time::Instant;
 
 use super::Broker;
 use super::connect::{Connected, Dialer, STEADY, answer};
-use crate::delivery::Received;
 use crate::error::ConfigError;
 use crate::message::Destination;
-use crate::text;
+use crate::model::delivery::Received;
 use crate::topology::Topology;
+use crate::util::text;
 
 const UNREADABLE: &str = "the next message has an id, key or header name that is not UTF-8, which \
                           lapin cannot read; take it off the queue with another client";

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use lapin::ErrorKind;
 
-use crate::failure::Reason;
-use crate::health::BrokerState;
 use crate::message::Message;
-use crate::text;
+use crate::model::failure::Reason;
+use crate::model::health::BrokerState;
+use crate::util::text;
 
 /// A message to send. It gets exactly one [`Verdict`].
 pub(crate) struct Outgoing {

@@ -12,16 +12,16 @@ use super::Consumer;
 use super::supervisor::Supervisor;
 use super::worker::{Handler, Settings, Worker};
 use crate::broker::subscription::Feed;
-use crate::delivery::Delivery;
 use crate::error::{ConfigError, Error, HandlerError};
-use crate::health::ConsumerHealth;
-use crate::lifetime::Handle;
 use crate::message::{LONGEST_DELAY, short_string};
-use crate::policy::RetryPolicy;
+use crate::model::delivery::Delivery;
+use crate::model::health::ConsumerHealth;
+use crate::model::policy::RetryPolicy;
 use crate::publisher::ReliablePublisher;
 use crate::relay::Context;
 use crate::store::Database;
 use crate::topology::Topology;
+use crate::util::task::Handle;
 
 /// The settings of a [`Consumer`].
 #[must_use]

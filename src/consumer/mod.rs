@@ -1,7 +1,9 @@
 //! The consuming half: runs a handler on a queue's messages, and lets none of them get lost.
 
+mod archiver;
 mod breaker;
 mod builder;
+mod death;
 mod supervisor;
 mod worker;
 
@@ -11,14 +13,15 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+pub use archiver::Archiver;
 pub use builder::ConsumerBuilder;
 
 use crate::error::Error;
-use crate::health::ConsumerHealth;
-use crate::lifetime::Handle;
-use crate::outcome::ConsumerShutdownReport;
+use crate::model::health::ConsumerHealth;
+use crate::model::outcome::ConsumerShutdownReport;
 use crate::publisher::ReliablePublisher;
 use crate::store::Database;
+use crate::util::task::Handle;
 
 /// Runs a handler on the messages of one queue, in the background. Cheap to clone; dropping the
 /// last clone shuts it down.
@@ -74,7 +77,7 @@ impl Consumer {
     /// the background.
     pub async fn shutdown(&self, deadline: Duration) -> Result<ConsumerShutdownReport, Error> {
         Ok(ConsumerShutdownReport {
-            cut_off: self.task.stop(crate::lifetime::after(deadline)).await?,
+            cut_off: self.task.stop(crate::util::task::after(deadline)).await?,
         })
     }
 }

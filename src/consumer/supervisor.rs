@@ -11,13 +11,13 @@ use tracing::{Instrument, info};
 use super::breaker::Breaker;
 use super::worker::{Sign, Worker};
 use crate::broker::subscription::{Subscriber, Subscription};
-use crate::delivery::Delivery;
-use crate::health::BrokerState;
-use crate::lifetime::Stop;
+use crate::model::delivery::Delivery;
+use crate::model::health::BrokerState;
 use crate::store::Database;
 use crate::store::prune::{self, INBOX};
+use crate::telemetry::log::Topic;
 use crate::telemetry::meter::keep_reading;
-use crate::throttle::Topic;
+use crate::util::task::Stop;
 
 pub(super) struct Supervisor<DB: Database> {
     worker: Arc<Worker<DB>>,
@@ -99,7 +99,7 @@ impl<DB: Database> Supervisor<DB> {
                 Some(finished) = self.running.join_next() => {
                     // Its message is unacked, and only a new subscription brings that back.
                     if let Err(error) = self.finished(finished) {
-                        return crate::text::clean(error);
+                        return crate::util::text::clean(error);
                     }
                 }
                 next = next, if has_room => {

@@ -7,22 +7,22 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tracing::debug;
 
-use crate::delivery::Delivery;
 use crate::error::{Error, HandlerError};
-use crate::event::{Event, MessageInfo};
-use crate::failure::{Failure, Reason};
-use crate::guard::guarded;
-use crate::health::ConsumerHealth;
 use crate::message::Destination;
-use crate::policy::RetryPolicy;
+use crate::model::delivery::Delivery;
+use crate::model::event::{Event, MessageInfo};
+use crate::model::failure::{Failure, Reason};
+use crate::model::health::ConsumerHealth;
+use crate::model::policy::RetryPolicy;
 use crate::publisher::ReliablePublisher;
 use crate::store::inbox::{Entry, Handled};
 use crate::store::settle::{Failed, Write};
 use crate::store::{Database, Store, insist};
+use crate::telemetry::log::Throttle;
 use crate::telemetry::meter::{self, Meter};
 use crate::telemetry::trace;
-use crate::text;
-use crate::throttle::Throttle;
+use crate::util::text;
+use crate::util::user_code::guarded;
 
 type Call<'a> = BoxFuture<'a, Result<(), HandlerError>>;
 type WithInbox<DB> = dyn for<'a> Fn(&'a mut <DB as sqlx::Database>::Connection, &'a Delivery) -> Call<'a>

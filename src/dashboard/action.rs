@@ -13,7 +13,7 @@ use crate::error::Error;
 use crate::message::Destination;
 use crate::outbox::Outbox;
 use crate::store::Database;
-use crate::text;
+use crate::util::text;
 
 /// A change that takes longer goes on in the background.
 const PATIENCE: Duration = Duration::from_secs(5);

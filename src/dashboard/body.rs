@@ -12,7 +12,7 @@ const DEEPEST: usize = 16;
 /// The beginning of `body`, with `…` at the end if there is more.
 pub(super) fn readable(body: &[u8]) -> String {
     let is_binary = |c: char| c.is_control() && !c.is_ascii_whitespace();
-    let text = str::from_utf8(body).ok().map(|text| crate::text::cut(text, LONGEST_TEXT));
+    let text = str::from_utf8(body).ok().map(|text| crate::util::text::cut(text, LONGEST_TEXT));
     let (shown, length) = match text.filter(|text| !text.contains(is_binary)) {
         Some(json) if serde_json::from_str::<IgnoredAny>(json).is_ok() => {
             (indented(json), json.len())

@@ -9,9 +9,9 @@ use tokio::time::{Instant, timeout};
 
 use super::chart::Chart;
 use crate::error::Error;
-use crate::letter::Filter;
+use crate::model::letter::Filter;
+use crate::model::stats::{FailureGroup, Stats, Stuck};
 use crate::outbox::Outbox;
-use crate::stats::{FailureGroup, Stats, Stuck};
 use crate::store::Database;
 
 /// How long a page waits for a new count.
@@ -85,7 +85,7 @@ impl<DB: Database> Counter<DB> {
         }
         let (counter, began) = (self.clone(), Instant::now());
         tokio::spawn(async move {
-            let census = counter.count().await.map_err(crate::text::clean);
+            let census = counter.count().await.map_err(crate::util::text::clean);
             let count = Arc::new(Count { census, began, took: began.elapsed() });
             counter
                 .counts

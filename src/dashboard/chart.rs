@@ -5,8 +5,8 @@ use maud::{Markup, Render, html};
 use super::layout::{age, clock, letters, number};
 use super::params::{Params, View};
 use crate::error::Error;
-use crate::millis;
 use crate::store::{Database, Store};
+use crate::util::millis;
 
 const BARS: i64 = 48;
 /// The minutes that a bar may stand for.

@@ -8,8 +8,8 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::Problem;
 use super::params::{Params, View, quoted};
-use crate::failure::Reason;
-use crate::millis;
+use crate::model::failure::Reason;
+use crate::util::millis;
 
 pub(super) struct Page {
     pub(super) title: String,

@@ -7,7 +7,7 @@ use maud::html;
 use super::layout::{Page, destination, name, number, table, time, why};
 use super::params::{Params, View, bad};
 use super::{Problem, action, body};
-use crate::letter::{DeadLetter, Filter};
+use crate::model::letter::{DeadLetter, Filter};
 use crate::outbox::Outbox;
 use crate::store::Database;
 

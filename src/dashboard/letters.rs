@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use super::layout::{Page, destination, name, table, time, why};
 use super::params::{Params, View};
 use super::{Problem, action};
-use crate::failure::Reason;
+use crate::model::failure::Reason;
 use crate::outbox::Outbox;
 use crate::store::Database;
 

@@ -61,7 +61,7 @@ impl From<Error> for Problem {
             Error::InvalidDestination(_) => StatusCode::BAD_REQUEST,
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };
-        Self(status, crate::text::clean(error))
+        Self(status, crate::util::text::clean(error))
     }
 }
 

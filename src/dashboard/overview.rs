@@ -10,7 +10,7 @@ use super::Problem;
 use super::census::{Census, Counter};
 use super::layout::{Page, age, destination, letters, name, number, table, time, why};
 use super::params::{Params, View};
-use crate::stats::{FailureGroup, Stats};
+use crate::model::stats::{FailureGroup, Stats};
 use crate::store::Database;
 
 pub(super) async fn page<DB: Database>(counter: &Arc<Counter<DB>>) -> Result<Page, Problem> {

@@ -8,9 +8,9 @@ use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
 
 use super::Problem;
-use crate::letter::Filter;
-use crate::millis;
-use crate::stats::FailureGroup;
+use crate::model::letter::Filter;
+use crate::model::stats::FailureGroup;
+use crate::util::millis;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

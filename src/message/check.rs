@@ -7,7 +7,7 @@ use lapin::types::AMQPValue;
 
 use super::{Destination, Message, Schedule, wire};
 use crate::error::{Error, InvalidMessage};
-use crate::text;
+use crate::util::text;
 
 /// Keeps every time far inside what milliseconds in an `i64` can hold.
 pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(100 * 366 * 24 * 3600);

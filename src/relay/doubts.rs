@@ -12,8 +12,8 @@ use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
 use super::clock::Clock;
-use crate::failure::Reason;
 use crate::message::{Destination, Message};
+use crate::model::failure::Reason;
 
 const MOST_TRIALS: usize = 8;
 const MOST_REMEMBERED: usize = 10_000;

@@ -22,8 +22,8 @@ use crate::store::claim::Found;
 use crate::store::insert::NewRow;
 use crate::store::prune;
 use crate::store::settle::Unsettled;
+use crate::telemetry::log::Topic;
 use crate::telemetry::meter;
-use crate::throttle::Topic;
 
 /// The end of one piece of database work.
 enum Finished {

@@ -15,13 +15,13 @@ use super::seeker::Seeker;
 use super::settler::Settler;
 use super::window::{Stage, Window};
 use crate::broker::verdict::{Outgoing, Verdict};
-use crate::failure::{Failure, History, Reason};
-use crate::health::{BrokerState, HeldBack};
 use crate::message::{Checked, Destination};
-use crate::millis;
-use crate::policy::Decision;
+use crate::model::failure::{Failure, History, Reason};
+use crate::model::health::{BrokerState, HeldBack};
+use crate::model::policy::Decision;
 use crate::store::claim::{Budget, Claimed, Found, Position, Query};
 use crate::store::settle::{Failed, Write};
+use crate::util::millis;
 
 /// How many unconfirmed messages keep a broker busy. More would only sit in lapin's queue, taking
 /// memory and time, and be duplicated by a fault.

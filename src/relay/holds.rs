@@ -9,9 +9,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::clock::Clock;
-use crate::failure::Reason;
-use crate::health::HeldBack;
 use crate::message::Destination;
+use crate::model::failure::Reason;
+use crate::model::health::HeldBack;
 
 const MOST_HOLDS: usize = 64;
 /// Routing keys may be unique to each message, so what is counted about them is bounded.

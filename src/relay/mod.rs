@@ -27,15 +27,15 @@ use futures_util::FutureExt;
 use tokio::sync::mpsc;
 
 use crate::broker::Broker;
-use crate::lifetime::Stop;
-use crate::policy::Rules;
+use crate::model::policy::Rules;
 use crate::store::claim::Budget;
 use crate::store::insert::Stamp;
 use crate::store::settle::Hook;
 use crate::store::{Database, Store};
+use crate::telemetry::log::Throttle;
 use crate::telemetry::meter::keep_reading;
-use crate::throttle::Throttle;
 use crate::topology::Topology;
+use crate::util::task::Stop;
 use bell::Bell;
 use driver::Driver;
 use observer::{Observer, Running};
@@ -120,7 +120,7 @@ async fn supervise<DB: Database>(
         let driver = Driver::new(context.clone(), &mut controls, &mut observer);
         match AssertUnwindSafe(driver.run()).catch_unwind().await {
             Ok(stopped) => break stopped,
-            Err(panic) => observer.panicked(&crate::text::panic_message(&*panic)),
+            Err(panic) => observer.panicked(&crate::util::text::panic_message(&*panic)),
         }
         tokio::time::sleep(clock::TICK).await;
     };

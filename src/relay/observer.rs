@@ -11,12 +11,12 @@ use tracing::{debug, error, info, warn};
 
 use super::receipt::{Board, News};
 use super::settler::Settled;
-use crate::event::{Event, MessageInfo};
-use crate::failure::{History, Reason};
-use crate::health::{BrokerState, Health, HeldBack};
+use crate::model::event::{Event, MessageInfo};
+use crate::model::failure::{History, Reason};
+use crate::model::health::{BrokerState, Health, HeldBack};
 use crate::store::settle::Write;
+use crate::telemetry::log::{Throttle, Topic};
 use crate::telemetry::meter::{self, Meter};
-use crate::throttle::{Throttle, Topic};
 
 /// How far a listener may fall behind: a few windows.
 const EVENT_BACKLOG: usize = 16_384;

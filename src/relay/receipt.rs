@@ -13,10 +13,10 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::error::Error;
-use crate::failure::Failure;
-use crate::letter::{DeadLetter, Filter};
 use crate::message::Message;
-use crate::outcome::Outcome;
+use crate::model::failure::Failure;
+use crate::model::letter::{DeadLetter, Filter};
+use crate::model::outcome::Outcome;
 use crate::store::insert::Stored;
 use crate::store::status::{ABSENCE_MEANS_CONFIRMED, Whereabouts};
 use crate::store::{Database, Store};

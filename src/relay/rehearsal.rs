@@ -11,8 +11,8 @@ use super::engine::Engine;
 use super::observer::{Observer, Outlets};
 use crate::broker::verdict::Verdict;
 use crate::error::Error;
-use crate::health::BrokerState;
 use crate::message::Message;
+use crate::model::health::BrokerState;
 use crate::store::Database;
 
 /// An engine that has sent nothing for this long has found all that is due.

@@ -13,8 +13,8 @@ use super::holds::Holds;
 use super::key_search::KeySearch;
 use super::lookout::Lookout;
 use super::window::Window;
-use crate::millis;
 use crate::store::claim::{Budget, Claimed, Found, Position, Query, Scope, Survey};
+use crate::util::millis;
 
 /// How many milliseconds the cursor stays behind the clock: enough for most transactions.
 const LAG: i64 = 200;

@@ -8,9 +8,9 @@ use tokio::time::Instant;
 use super::clock::{Clock, Pause, TICK};
 use super::engine::Engine;
 use super::window::Stage;
-use crate::failure::History;
 use crate::message::Message;
-use crate::policy::RetryPolicy;
+use crate::model::failure::History;
+use crate::model::policy::RetryPolicy;
 use crate::store::settle::{Unsettled, Write};
 
 /// The least time between small batches that nobody is waiting for. Each costs a commit.

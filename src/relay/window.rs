@@ -7,8 +7,8 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 
 use super::doubts::{Doubt, Suspicion};
-use crate::failure::History;
 use crate::message::Message;
+use crate::model::failure::History;
 use crate::store::claim::{Budget, Claimed};
 use crate::store::settle::Write;
 

@@ -7,8 +7,8 @@ use super::insert::Stamp;
 use super::session::{Session, Sql};
 use super::{Database, Store};
 use crate::error::Error;
-use crate::millis;
-use crate::outcome::Cancellation;
+use crate::model::outcome::Cancellation;
+use crate::util::millis;
 
 /// How long the outbox remembers that a row was cancelled or purged.
 pub(super) const REMEMBER_WITHDRAWN: Duration = Duration::from_secs(25 * 3600);

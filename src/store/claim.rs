@@ -9,9 +9,9 @@ use super::insert::Stamp;
 use super::session::Session;
 use super::{Database, Store};
 use crate::error::Error;
-use crate::failure::History;
-use crate::health::HeldBack;
 use crate::message::{Destination, Message};
+use crate::model::failure::History;
+use crate::model::health::HeldBack;
 
 /// A place in the index of unkeyed messages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -11,10 +11,10 @@ use super::row::Row;
 use super::session::{Session, Sql};
 use super::{Database, Store, fitting};
 use crate::error::Error;
-use crate::failure::Reason;
-use crate::letter::{DeadLetter, DeadLetterPage, Discarded, Filter};
 use crate::message::wire;
-use crate::millis;
+use crate::model::failure::Reason;
+use crate::model::letter::{DeadLetter, DeadLetterPage, Discarded, Filter};
+use crate::util::millis;
 
 const BATCH_ROWS: usize = 1000;
 const BATCH_BYTES: usize = 8 << 20;

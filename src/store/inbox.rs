@@ -11,7 +11,7 @@ use super::settle::{Unsettled, Write};
 use super::{DEADLINE, Database, Store};
 use crate::error::{Error, HandlerError};
 use crate::message::Checked;
-use crate::millis;
+use crate::util::millis;
 
 /// How long after a handler's deadline the database ends its transaction, if nobody else has.
 const MARGIN: Duration = Duration::from_secs(2);

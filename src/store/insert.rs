@@ -10,7 +10,7 @@ use super::session::{Session, Sql};
 use super::{Database, Store, fitting};
 use crate::error::Error;
 use crate::message::{Checked, Message, Schedule};
-use crate::millis;
+use crate::util::millis;
 
 const BATCH_ROWS: usize = 4096;
 const BATCH_BYTES: usize = 4 << 20;

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use super::session::Session;
 use super::{Database, Store};
 use crate::error::{Error, HandlerError};
-use crate::guard::{Mishap, guarded};
+use crate::util::user_code::{Mishap, guarded};
 
 /// A connection in a transaction. `'s: 'c` lets a closure that is generic over `'c` borrow what
 /// lives for `'s`.

@@ -74,7 +74,7 @@ impl Backend for Postgres {
             Access::Write => "BEGIN ISOLATION LEVEL READ COMMITTED",
             Access::Application => "BEGIN",
             Access::Handler(longest) => {
-                let ms = crate::millis::of(longest).min(i32::MAX.into());
+                let ms = crate::util::millis::of(longest).min(i32::MAX.into());
                 let begin = format!(
                     "BEGIN; SET LOCAL statement_timeout = {ms};
                      SET LOCAL idle_in_transaction_session_timeout = {ms}"

@@ -5,7 +5,7 @@ use super::session::Sql;
 use super::{Database, Store};
 use crate::error::Error;
 use crate::message::{Message, Schedule};
-use crate::millis;
+use crate::util::millis;
 
 /// Moves every time that is still to come into the past, and keeps their order.
 const SKIP_WAITS: &str = "

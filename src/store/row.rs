@@ -7,8 +7,8 @@ use bytes::Bytes;
 use super::backend::Backend;
 use super::claim::{Claimed, Position};
 use crate::error::Error;
-use crate::failure::History;
 use crate::message::{Destination, Message, wire};
+use crate::model::failure::History;
 
 /// Reads leniently, so that a damaged row reaches the dead-letter table instead of failing every
 /// batch that it is in.

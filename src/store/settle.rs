@@ -14,9 +14,9 @@ use super::insert::Stamp;
 use super::session::Session;
 use super::{Database, Store, is_lock_timeout};
 use crate::error::{BoxError, Error, HandlerError};
-use crate::failure::History;
 use crate::message::{Destination, Message};
-use crate::{millis, text};
+use crate::model::failure::History;
+use crate::util::{millis, text};
 
 /// How long the confirm hook may take over one batch.
 const HOOK_DEADLINE: Duration = Duration::from_secs(5);

@@ -38,7 +38,7 @@ pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
     if starts_well && name.len() <= 32 && name.chars().all(allowed) {
         return Ok(());
     }
-    Err(ConfigError::BadName(crate::text::cut(name, 64).to_owned()))
+    Err(ConfigError::BadName(crate::util::text::cut(name, 64).to_owned()))
 }
 
 impl Statements {

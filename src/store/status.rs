@@ -8,9 +8,9 @@ use futures_util::FutureExt;
 use super::backend::{Access, Param};
 use super::{Database, Store};
 use crate::error::Error;
-use crate::failure::{Failure, History};
-use crate::millis;
-use crate::stats::Stats;
+use crate::model::failure::{Failure, History};
+use crate::model::stats::Stats;
+use crate::util::millis;
 
 /// A row that was there this recently, and is gone with no record, was confirmed. It is shorter
 /// than the records are kept, because they date from before their transaction commits.

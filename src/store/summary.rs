@@ -5,10 +5,10 @@ use super::dead::matching;
 use super::row::Row;
 use super::{Database, Store};
 use crate::error::Error;
-use crate::failure::{History, Reason};
-use crate::letter::Filter;
-use crate::millis;
-use crate::stats::{FailureGroup, ParkedKey, Stuck};
+use crate::model::failure::{History, Reason};
+use crate::model::letter::Filter;
+use crate::model::stats::{FailureGroup, ParkedKey, Stuck};
+use crate::util::millis;
 
 /// Groups the rows of `from` by `reason` and destination, and adds `columns` of each group's newest
 /// row in `table`. Routing keys may be unique to each message, so many of them make one group.

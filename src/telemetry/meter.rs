@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
-use crate::failure::Reason;
-use crate::health::{BrokerState, ConsumerHealth, Health};
-use crate::stats::Stats;
+use crate::model::failure::Reason;
+use crate::model::health::{BrokerState, ConsumerHealth, Health};
+use crate::model::stats::Stats;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Metric {

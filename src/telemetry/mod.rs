@@ -1,13 +1,14 @@
-//! Metrics and traces. Without their features, these do nothing.
+//! Logs, metrics and traces. Without their features, metrics and traces do nothing.
 
+pub(crate) mod log;
 pub(crate) mod meter;
 #[cfg(feature = "opentelemetry")]
 pub(crate) mod trace;
 
 #[cfg(not(feature = "opentelemetry"))]
 pub(crate) mod trace {
-    use crate::delivery::Delivery;
     use crate::message::Message;
+    use crate::model::delivery::Delivery;
 
     pub(crate) fn creating() -> impl Fn(Message) -> Message {
         std::convert::identity
@@ -17,5 +18,5 @@ pub(crate) mod trace {
         work
     }
 
-    pub(crate) fn failed(_: &crate::failure::Failure) {}
+    pub(crate) fn failed(_: &crate::model::failure::Failure) {}
 }

@@ -12,9 +12,9 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tracing::{Instrument, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::delivery::Delivery;
-use crate::failure::Failure;
 use crate::message::{Message, text_of};
+use crate::model::delivery::Delivery;
+use crate::model::failure::Failure;
 
 const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 

@@ -26,9 +26,9 @@ mod fake;
 
 pub use fake::{FakeBroker, Reply};
 
-use crate::delivery::{Delivery, Received};
-use crate::failure::{Failure, Reason};
 use crate::message::Message;
+use crate::model::delivery::{Delivery, Received};
+use crate::model::failure::{Failure, Reason};
 use crate::outbox::Outbox;
 use crate::store::Database;
 
@@ -94,7 +94,7 @@ fn listing(messages: &[Message]) -> String {
         let body = String::from_utf8_lossy(message.body());
         format!(
             "\n  {exchange:?} {key:?}, id {id:?}: {}",
-            crate::text::clean(format_args!("{body:.200}"))
+            crate::util::text::clean(format_args!("{body:.200}"))
         )
     });
     format!("the outbox holds {}:{}", messages.len(), lines.collect::<String>())

@@ -12,7 +12,7 @@ pub use queue::Queue;
 
 use crate::error::ConfigError;
 use crate::message::short_string;
-use crate::text;
+use crate::util::text;
 
 /// What must exist on the broker. Given to a publisher, a consumer or an archiver, it is declared
 /// on every connect, before anything is sent or received.

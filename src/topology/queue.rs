@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Binding, Declaration};
 use crate::message::HeaderValue;
-use crate::millis;
+use crate::util::millis;
 
 /// A durable queue in a [`Topology`](crate::Topology).
 #[derive(Clone, Debug, PartialEq)]

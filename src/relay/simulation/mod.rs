@@ -17,14 +17,14 @@ use super::clock::Clock;
 use super::engine::Engine;
 use super::settler::Batch;
 use crate::broker::verdict::{Report, Verdict};
-use crate::failure::Reason;
-use crate::health::BrokerState;
 use crate::message::{Checked, Message};
-use crate::millis;
-use crate::policy::{RetryPolicy, Rules};
+use crate::model::failure::Reason;
+use crate::model::health::BrokerState;
+use crate::model::policy::{RetryPolicy, Rules};
 use crate::store::claim::{Budget, Found, Query};
 use crate::store::insert::Stamp;
 use crate::store::settle::{Unsettled, Write};
+use crate::util::millis;
 use table::{Row, Table};
 use wire::{BAD, FULL, GOOD, Queue, Wire, destination};
 

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::failure::History;
 use crate::message::{Destination, Message};
-use crate::millis;
+use crate::model::failure::History;
 use crate::store::claim::{Claimed, Found, Keys, Position, Query, Scope, Survey};
 use crate::store::insert::Stamp;
 use crate::store::settle::{Unsettled, Write};
+use crate::util::millis;
 
 /// Far smaller than the real one, so that the walk takes several steps.
 const PAGE: usize = 3;

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use crate::broker::verdict::{Outgoing, Report, Verdict};
-use crate::failure::Reason;
-use crate::health::BrokerState;
 use crate::message::Destination;
+use crate::model::failure::Reason;
+use crate::model::health::BrokerState;
 
 pub(super) const GOOD: &str = "good";
 /// Nacks one time in three.

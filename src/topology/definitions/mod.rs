@@ -29,7 +29,7 @@ use file::{File, Object, Resource};
 pub struct Definitions(File);
 
 fn bad(why: impl std::fmt::Display) -> ConfigError {
-    ConfigError::BadDefinitions(crate::text::clean(why))
+    ConfigError::BadDefinitions(crate::util::text::clean(why))
 }
 
 impl Definitions {

@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use tokio::sync::broadcast::{self, error::RecvError};
 
-use crate::failure::{Failure, History};
-use crate::health::BrokerState;
 use crate::message::{Destination, Message};
+use crate::model::failure::{Failure, History};
+use crate::model::health::BrokerState;
 
 /// Something that this publisher's relay did or saw, or a retry or dead letter of a consumer that
 /// was built on it. Events about a message come after the database has recorded them.

@@ -8,8 +8,8 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBuilder};
 
 use crate::error::ConfigError;
-use crate::failure::Failure;
 use crate::message::{Destination, LONGEST_DELAY, Message};
+use crate::model::failure::Failure;
 
 /// How long to wait between attempts, and when to give up.
 ///
@@ -160,7 +160,7 @@ impl Rules {
         let default = retry.map_or(Decision::DeadLetter, Decision::Retry);
         let Some(handler) = &self.handler else { return (default, None) };
         match catch_unwind(AssertUnwindSafe(|| handler.decide(failure, message, default.clone()))) {
-            Err(panic) => (default, Some(crate::text::panic_message(&*panic))),
+            Err(panic) => (default, Some(crate::util::text::panic_message(&*panic))),
             Ok(Decision::Retry(after)) => (Decision::Retry(after.min(LONGEST_DELAY)), None),
             Ok(Decision::Reroute(exchange, key)) if failure.attempt <= policy.max_attempts => {
                 match Destination::new(&exchange, &key).check() {

@@ -4,11 +4,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use lapin::types::{AMQPValue, FieldTable};
 
-use crate::delivery::{Delivery, Received};
-use crate::failure::{Failure, History, Reason};
 use crate::message::{Checked, Destination, count_of, text_of};
+use crate::model::delivery::{Delivery, Received};
+use crate::model::failure::{Failure, History, Reason};
 use crate::store::settle::{Failed, Write};
-use crate::text;
+use crate::util::text;
 
 struct Death {
     queue: String,

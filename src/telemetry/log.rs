@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tracing::{error, warn};
 
 use crate::error::Error;
-use crate::failure::{Failure, Reason};
+use crate::model::failure::{Failure, Reason};
 use crate::telemetry::meter::Meter;
 
 /// How often one topic is logged at most.
@@ -57,7 +57,7 @@ impl Throttle {
 
     /// Also returns the error as a line fit for health.
     pub(crate) fn database(&self, to_do: &str, error: &Error) -> String {
-        let error = crate::text::clean(error);
+        let error = crate::util::text::clean(error);
         self.warn(Topic::Database, format_args!("cannot {to_do}: {error}"));
         error
     }

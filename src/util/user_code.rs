@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 
-use crate::text;
+use crate::util::text;
 
 /// How a call went wrong without returning.
 #[derive(Debug, thiserror::Error)]

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::SystemTime;
 
-use crate::failure::{Failure, Reason};
 use crate::message::Message;
+use crate::model::failure::{Failure, Reason};
 
 /// A message that a relay, a consumer or the broker gave up on.
 #[derive(Clone, PartialEq)]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::ConfigError;
 use crate::message::Destination;
-use crate::millis;
+use crate::util::millis;
 
 /// The kind of a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -94,7 +94,9 @@ impl FromStr for Reason {
 
     fn from_str(name: &str) -> Result<Self, ConfigError> {
         let known = Self::ALL.iter().find(|reason| reason.as_str() == name);
-        known.copied().ok_or_else(|| ConfigError::UnknownReason(crate::text::cut(name, 64).into()))
+        known
+            .copied()
+            .ok_or_else(|| ConfigError::UnknownReason(crate::util::text::cut(name, 64).into()))
     }
 }
 

@@ -1,7 +1,5 @@
 //! Moves a broker-side dead-letter or unrouted queue into the dead-letter table.
 
-mod death;
-
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -11,16 +9,17 @@ use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::death;
 use crate::broker::Broker;
 use crate::broker::subscription::{Ack, Feed, Subscriber, Subscription};
-use crate::delivery::Received;
 use crate::error::Error;
 use crate::message::Destination;
+use crate::model::delivery::Received;
 use crate::outbox::Outbox;
 use crate::store::settle::Write;
 use crate::store::{Database, insist};
+use crate::telemetry::log::{Throttle, Topic};
 use crate::telemetry::meter::Meter;
-use crate::throttle::{Throttle, Topic};
 use crate::topology::Topology;
 
 /// A queue that says it is empty, and sends nothing for this long before and after, is.

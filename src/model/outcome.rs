@@ -1,7 +1,7 @@
 //! What calls answer, as plain values.
 
-use crate::failure::Failure;
-use crate::letter::DeadLetter;
+use crate::model::failure::Failure;
+use crate::model::letter::DeadLetter;
 
 /// What `enqueue` did with a message.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,5 +1,7 @@
 //! The handle on a running relay.
 
+mod builder;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,21 +10,22 @@ use tokio::sync::{Semaphore, broadcast, mpsc, oneshot};
 use tokio::time::{timeout, timeout_at};
 use tracing::{debug, info_span};
 
+pub use builder::PublisherBuilder;
+
 use crate::broker::Broker;
-use crate::builder::PublisherBuilder;
 use crate::error::{Error, PublishError};
-use crate::event::Events;
-use crate::health::Health;
-use crate::lifetime::{self, Handle};
 use crate::message::{Checked, Message};
+use crate::model::event::Events;
+use crate::model::health::Health;
+use crate::model::outcome::ShutdownReport;
 use crate::outbox::Outbox;
-use crate::outcome::ShutdownReport;
 use crate::relay::intake::{Caller, Request, Unstored};
 use crate::relay::observer::{Outlets, Running};
 use crate::relay::receipt::Receipt;
 use crate::relay::{self, Context, Controls, Stopped};
 use crate::store::{DEADLINE, Database};
 use crate::telemetry::trace;
+use crate::util::task::{self, Handle};
 
 /// The bytes of messages that may wait to be stored. Further calls wait their turn.
 const WAITING_BYTES: usize = 16 << 20;
@@ -168,7 +171,7 @@ impl<DB: Database> ReliablePublisher<DB> {
     /// It fails only if the relay's runtime ended first. If cancelled, the shutdown goes on in the
     /// background.
     pub async fn shutdown(&self, deadline: Duration) -> Result<ShutdownReport, Error> {
-        let deadline = lifetime::after(deadline);
+        let deadline = task::after(deadline);
         self.0.room.close();
         let Stopped { unconfirmed, unsettled } = self.0.relay.stop(deadline).await?;
         let stats = timeout_at(deadline, self.0.outbox.stats()).await.ok().and_then(Result::ok);

@@ -11,8 +11,8 @@ use lapin::types::{AMQPValue, FieldTable};
 use serde::de::DeserializeOwned;
 
 use crate::error::HandlerError;
-use crate::failure::{Failure, History};
 use crate::message::{Checked, Destination, HeaderValue, Message, count_of, text_of};
+use crate::model::failure::{Failure, History};
 
 const EXCHANGE: &str = "x-outbox-exchange";
 const ROUTING_KEY: &str = "x-outbox-routing-key";
@@ -141,7 +141,7 @@ impl Delivery {
 
     /// A copy for where it was first published.
     pub(crate) fn copy_as_published(&self) -> Checked {
-        let storable = |name: &str| crate::text::cut(name, 255).replace('\0', " ");
+        let storable = |name: &str| crate::util::text::cut(name, 255).replace('\0', " ");
         let to = Destination::new(storable(self.exchange()), storable(self.routing_key()));
         self.copy(to, &[], Vec::new())
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::failure::Reason;
+use crate::model::failure::Reason;
 
 /// What an outbox holds, at one instant.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

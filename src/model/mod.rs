@@ -1,0 +1,10 @@
+//! Plain values that the rest of the crate passes around. Nothing here does I/O.
+
+pub(crate) mod delivery;
+pub(crate) mod event;
+pub(crate) mod failure;
+pub(crate) mod health;
+pub(crate) mod letter;
+pub(crate) mod outcome;
+pub(crate) mod policy;
+pub(crate) mod stats;

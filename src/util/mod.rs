@@ -1,0 +1,6 @@
+//! Small helpers that know nothing of messages.
+
+pub(crate) mod millis;
+pub(crate) mod task;
+pub(crate) mod text;
+pub(crate) mod user_code;
