@@ -34,4 +34,5 @@ mod telemetry;
 mod tls;
 mod topology;
 mod transactions;
+mod upgrade;
 mod verdicts;

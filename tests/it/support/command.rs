@@ -56,6 +56,12 @@ impl<DB: TestDb> World<DB> {
         self.cli_with(args, "").await
     }
 
+    /// What a call that must succeed prints with `--json`: one object a line.
+    pub async fn cli_json(&self, args: &str) -> Vec<serde_json::Value> {
+        let out = self.cli(&format!("{args} --json")).await.ok();
+        out.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     pub async fn cli_with(&self, args: &str, input: impl AsRef<[u8]>) -> Ran {
         let child = command(&self.database_url, &self.url).args(args.split(' ')).spawn();
         finish(child.unwrap(), input.as_ref()).await

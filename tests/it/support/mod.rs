@@ -3,8 +3,10 @@
 #[cfg(feature = "cli")]
 mod command;
 mod database;
+mod effects;
 mod proxy;
 mod rabbit;
+mod replica;
 mod server;
 mod web;
 mod world;
@@ -15,29 +17,35 @@ use std::time::{Duration, Instant};
 #[cfg(feature = "cli")]
 pub use command::*;
 pub use database::*;
+pub use effects::*;
 pub use proxy::*;
 pub use rabbit::*;
+pub use replica::*;
 pub use server::*;
 pub use web::*;
 pub use world::*;
 
-/// Runs each named test, an `async fn<DB: TestDb>(&World<DB>)`, on both databases.
+/// Runs each named test, an `async fn<DB: TestDb>(&World<DB>)`, on both databases. It is passed to
+/// [`run`], or to the function that a leading `in run_unmigrated:` or the like names.
 macro_rules! on_both {
-    ($($(#[$attribute:meta])* $test:ident),* $(,)?) => {$(
+    (in $run:ident: $($(#[$attribute:meta])* $test:ident),* $(,)?) => {$(
         mod $test {
             #[test]
             $(#[$attribute])*
             fn postgres() {
-                $crate::support::run::<sqlx::Postgres>(super::$test);
+                $crate::support::$run::<sqlx::Postgres>(super::$test);
             }
 
             #[test]
             $(#[$attribute])*
             fn sqlite() {
-                $crate::support::run::<sqlx::Sqlite>(super::$test);
+                $crate::support::$run::<sqlx::Sqlite>(super::$test);
             }
         }
     )*};
+    ($($tests:tt)*) => {
+        $crate::support::on_both!(in run: $($tests)*);
+    };
 }
 pub(crate) use on_both;
 
@@ -46,6 +54,11 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
+}
+
+/// The time as the outbox's tables hold it.
+pub fn now_in_millis() -> i64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64
 }
 
 pub fn setting(name: &str) -> String {
@@ -67,6 +80,12 @@ pub async fn within(deadline: Duration, what: &str, mut holds: impl AsyncFnMut()
         assert!(began.elapsed() < deadline, "waited {deadline:?} in vain until {what}");
         tokio::time::sleep((began.elapsed() / 10).clamp(ms(5), ms(100))).await;
     }
+}
+
+/// Waits for something that must come to an end.
+pub async fn ends<T>(what: &str, future: impl Future<Output = T>) -> T {
+    let outcome = tokio::time::timeout(PATIENCE, future).await;
+    outcome.unwrap_or_else(|_| panic!("waited {PATIENCE:?} in vain until {what} ends"))
 }
 
 /// Checks that a condition goes on holding: for what must not happen however long one waits.
@@ -104,4 +123,19 @@ pub fn duplicates(arrived: &[String], expected: &[String]) -> usize {
 #[track_caller]
 pub fn assert_each_once(arrived: &[String], expected: &[String]) {
     assert_eq!(duplicates(arrived, expected), 0, "some arrived more than once");
+}
+
+/// Asserts that ids of the form `KEY STEP` rise within each key. A repeat is not out of order.
+#[track_caller]
+pub fn assert_keys_in_order(ids: &[String]) {
+    let mut steps_by_key: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    for id in ids {
+        let (key, step) = id.split_once(' ').expect("a key and a step");
+        let (steps, step) = (steps_by_key.entry(key).or_default(), step.parse().unwrap());
+        if !steps.contains(&step) {
+            steps.push(step);
+        }
+    }
+    let wrong: Vec<_> = steps_by_key.iter().filter(|(_, steps)| !steps.is_sorted()).collect();
+    assert!(wrong.is_empty(), "{} keys are out of order, such as {:?}", wrong.len(), wrong[0]);
 }

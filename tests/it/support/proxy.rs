@@ -26,7 +26,8 @@ pub struct Faults {
     pub lose_answers: bool,
     /// Drops only the messages that the client publishes.
     pub swallow_messages: bool,
-    /// Holds the confirms for routing keys that start so. They follow, in reverse, once it is unset.
+    /// Holds the confirms for routing keys that start so. They follow, in reverse, once it is
+    /// unset or no longer matches them.
     pub withhold: Option<&'static str>,
     /// Makes each `GARBLED` that the client sends invalid UTF-8.
     pub garble: bool,
@@ -226,15 +227,16 @@ impl Shared {
 
     async fn downstream(&self, mut from: OwnedReadHalf, to: Queue, unconfirmed: &Unconfirmed) {
         let (mut buffer, mut faults) = (BytesMut::new(), self.faults.subscribe());
-        let mut held: Vec<(u16, Bytes)> = Vec::new();
+        let mut held: Vec<(u16, String, Bytes)> = Vec::new();
         let pass = |frame| drop(to.send((Instant::now(), frame)));
         loop {
             let frame = tokio::select! {
                 frame = self.read(&mut from, &mut buffer) => frame,
                 _ = faults.changed() => {
-                    if faults.borrow().withhold.is_none() {
-                        held.drain(..).rev().for_each(|(_, confirm)| pass(confirm));
-                    }
+                    let withhold = faults.borrow().withhold;
+                    let is_free = |key: &str| withhold.is_none_or(|start| !key.starts_with(start));
+                    let free: Vec<_> = held.extract_if(.., |(_, key, _)| is_free(key)).collect();
+                    free.into_iter().rev().for_each(|(.., confirm)| pass(confirm));
                     continue;
                 }
             };
@@ -251,14 +253,14 @@ impl Shared {
                         let single = [&frame[..11], &tag.to_be_bytes(), &[0, 0xce]].concat().into();
                         if faults.borrow().withhold.is_some_and(|start| key.starts_with(start)) {
                             self.seen.lock().withheld += 1;
-                            held.push((channel, single));
+                            held.push((channel, key, single));
                         } else {
                             pass(single);
                         }
                     }
                 }
                 Some((closed, CLOSE_CHANNEL | CHANNEL_CLOSED, _)) => {
-                    held.retain(|(channel, _)| *channel != closed);
+                    held.retain(|(channel, ..)| *channel != closed);
                     pass(frame);
                 }
                 _ => pass(frame),

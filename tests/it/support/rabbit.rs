@@ -17,6 +17,7 @@ pub struct Rabbit {
     connection: Connection,
     queues: Mutex<Vec<String>>,
     exchanges: Mutex<Vec<String>>,
+    virtual_hosts: Mutex<Vec<String>>,
     has_user: Mutex<bool>,
 }
 
@@ -32,10 +33,11 @@ impl Rabbit {
     pub async fn new(url: &str, name: &str) -> Self {
         let connection = Connection::connect(url, Default::default()).await;
         let connection = connection.expect("RabbitMQ must be running");
-        let (queues, exchanges, has_user) = Default::default();
+        let (queues, exchanges, virtual_hosts, has_user) = Default::default();
         let (url, name, channel) =
             (url.into(), name.into(), connection.create_channel().await.unwrap());
-        let rabbit = Self { url, name, channel, connection, queues, exchanges, has_user };
+        let rabbit =
+            Self { url, name, channel, connection, queues, exchanges, virtual_hosts, has_user };
         rabbit.exchange("", false).await;
         rabbit
     }
@@ -63,6 +65,11 @@ impl Rabbit {
 
     pub async fn quorum_queue(&self, key: &str) {
         self.queue_with(key, [("x-queue-type", text("quorum"))]).await;
+    }
+
+    /// `kind` is `classic`, `quorum` or `stream`.
+    pub async fn queue_of_kind(&self, key: &str, kind: &str) {
+        self.queue_with(key, [("x-queue-type", text(kind))]).await;
     }
 
     /// A queue that nacks while it holds `length` messages.
@@ -93,6 +100,20 @@ impl Rabbit {
         let sent =
             self.channel.basic_publish(exchange.into(), key.into(), options, body, properties);
         sent.await.unwrap();
+    }
+
+    /// Publishes to the exchange as some other producer would, with each id as its body too.
+    pub async fn send_ids(&self, key: &str, ids: impl IntoIterator<Item = impl ToString>) {
+        for id in ids {
+            let id = id.to_string();
+            let properties = BasicProperties::default().with_message_id(id.as_str().into());
+            self.send(&self.name, key, properties, &id).await;
+        }
+    }
+
+    pub async fn until_depth(&self, key: &str, depth: usize) {
+        let what = format!("the queue {key} holds {depth}");
+        super::until(&what, async || self.depth(key).await == depth).await;
     }
 
     pub async fn remove_queue(&self, key: &str) {
@@ -142,15 +163,35 @@ impl Rabbit {
         self.take(key).await.iter().map(id_of).collect()
     }
 
+    /// The same exchange in a new virtual host, which is named with `suffix`.
+    pub async fn in_virtual_host(&self, suffix: &str) -> Rabbit {
+        let mut uri: AMQPUri = self.url.parse().unwrap();
+        uri.vhost = self.named(suffix);
+        self.manage("PUT", &format!("vhosts/{}", uri.vhost), json!({})).await;
+        self.virtual_hosts.lock().push(uri.vhost.clone());
+        let path = format!("permissions/{}/{}", uri.vhost, uri.authority.userinfo.username);
+        self.manage("PUT", &path, json!({"configure": ".*", "write": ".*", "read": ".*"})).await;
+        Rabbit::new(&uri.to_string(), &self.name).await
+    }
+
     /// The URL of a user who may publish only to the exchanges that match `pattern`.
     pub async fn user_who_may_write(&self, pattern: &str) -> String {
+        self.user_with(json!({"configure": "", "write": pattern, "read": ""})).await
+    }
+
+    /// The URL of a user who may consume from one queue, and do nothing else.
+    pub async fn user_who_may_read(&self, key: &str) -> String {
+        let pattern = format!("^{}$", self.named(key));
+        self.user_with(json!({"configure": "", "write": "", "read": pattern})).await
+    }
+
+    async fn user_with(&self, permissions: Value) -> String {
         let mut uri: AMQPUri = self.url.parse().unwrap();
         let (name, vhost) = (&self.name, uri.vhost.replace('/', "%2f"));
         if !std::mem::replace(&mut *self.has_user.lock(), true) {
             self.manage("PUT", &format!("users/{name}"), json!({"password": name, "tags": ""}))
                 .await;
         }
-        let permissions = json!({"configure": "", "write": pattern, "read": ""});
         self.manage("PUT", &format!("permissions/{vhost}/{name}"), permissions).await;
         (uri.authority.userinfo.username, uri.authority.userinfo.password) =
             (name.clone(), name.clone());
@@ -167,6 +208,10 @@ impl Rabbit {
     pub async fn destroy(self) {
         if *self.has_user.lock() {
             self.manage("DELETE", &format!("users/{}", self.name), Value::Null).await;
+        }
+        let virtual_hosts = std::mem::take(&mut *self.virtual_hosts.lock());
+        for name in virtual_hosts {
+            self.manage("DELETE", &format!("vhosts/{name}"), Value::Null).await;
         }
         // RabbitMQ can crash a channel that deletes a quorum queue which it is still consuming from.
         let _ = self.channel.close(200, "done".into()).await;

@@ -2,11 +2,12 @@
 
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, resume_unwind};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use lapin_outbox::{
-    Broker, BrokerState, DeadLetter, Filter, Message, Outbox, PublisherBuilder, ReliablePublisher,
-    RetryPolicy, Stats,
+    Archiver, Broker, BrokerState, DeadLetter, Filter, Message, Outbox, PublisherBuilder,
+    ReliablePublisher, RetryPolicy, Stats,
 };
 
 use super::{PATIENCE, Proxy, Rabbit, TestDb, ms, setting, unique_name, until};
@@ -27,18 +28,37 @@ impl<DB: TestDb> Deref for World<DB> {
 
 /// Runs `test` in a new world, and shows the relay's logs if it fails.
 pub fn run<DB: TestDb>(test: impl AsyncFnOnce(&World<DB>)) {
+    show_logs();
+    in_world(test);
+}
+
+/// Like [`run`], but the database has no tables yet.
+pub fn run_unmigrated<DB: TestDb>(test: impl AsyncFnOnce(&World<DB>)) {
+    show_logs();
+    in_this_world(World::unmigrated(), PATIENCE * 10, test);
+}
+
+fn show_logs() {
     let logs = tracing_subscriber::EnvFilter::try_from_default_env();
     let logs = logs.unwrap_or_else(|_| "lapin_outbox=info".into());
     let _ = tracing_subscriber::fmt().with_env_filter(logs).with_test_writer().try_init();
-    in_world(test);
 }
 
 /// Runs `test` in a new world, and clears that away whatever happens.
 pub fn in_world<DB: TestDb>(test: impl AsyncFnOnce(&World<DB>)) {
+    in_this_world(World::new(), PATIENCE * 10, test);
+}
+
+/// Like [`in_world`], with a choice of world and of when the test counts as hung.
+pub fn in_this_world<DB: TestDb>(
+    world: impl Future<Output = World<DB>>,
+    limit: Duration,
+    test: impl AsyncFnOnce(&World<DB>),
+) {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let world = World::new().await;
+        let world = world.await;
         let outcome = AssertUnwindSafe(test(&world)).catch_unwind();
-        let outcome = tokio::time::timeout(PATIENCE * 10, outcome).await;
+        let outcome = tokio::time::timeout(limit, outcome).await;
         world.destroy().await;
         outcome.expect("the test hung").unwrap_or_else(|panic| resume_unwind(panic));
     });
@@ -58,11 +78,16 @@ pub async fn connected<DB: TestDb>(builder: PublisherBuilder<DB>) -> ReliablePub
 
 impl<DB: TestDb> World<DB> {
     pub async fn new() -> Self {
+        let world = Self::unmigrated().await;
+        world.outbox.migrate().await.unwrap();
+        world
+    }
+
+    async fn unmigrated() -> Self {
         let name = unique_name();
         let rabbit = Rabbit::new(&setting("AMQP_URL"), &name).await;
         let database_url = DB::create(&name).await;
         let outbox = DB::open(&database_url).await;
-        outbox.migrate().await.unwrap();
         Self { outbox, database_url, rabbit }
     }
 
@@ -91,6 +116,20 @@ impl<DB: TestDb> World<DB> {
         ids.map(|id| self.message(key, id)).collect()
     }
 
+    /// A message with an ordering key, whose id and body are `KEY STEP`.
+    pub fn step(&self, routing_key: &str, key: impl ToString, step: usize) -> Message {
+        let key = key.to_string();
+        self.message(routing_key, format!("{key} {step}")).with_ordering_key(key)
+    }
+
+    /// Enqueues and commits. Returns whether the message's idempotency key was taken.
+    pub async fn is_duplicate(&self, message: Message) -> bool {
+        let mut tx = self.outbox.begin().await.unwrap();
+        let enqueued = self.outbox.enqueue(&mut tx, message).await.unwrap();
+        tx.commit().await.unwrap();
+        enqueued.is_duplicate()
+    }
+
     /// Enqueues and commits.
     pub async fn enqueue(&self, messages: impl IntoIterator<Item = Message>) {
         let mut tx = self.outbox.begin().await.unwrap();
@@ -113,6 +152,10 @@ impl<DB: TestDb> World<DB> {
 
     pub async fn start(&self) -> ReliablePublisher<DB> {
         connected(self.builder()).await
+    }
+
+    pub fn archiver(&self, queue: &str) -> Archiver<DB> {
+        Archiver::new(self.outbox.clone(), Broker::url(&self.url).unwrap(), self.named(queue))
     }
 
     pub async fn proxy(&self) -> Proxy {
@@ -140,6 +183,14 @@ impl<DB: TestDb> World<DB> {
             next = page.next;
         }
         letters
+    }
+
+    pub async fn dead_ids(&self) -> Vec<String> {
+        self.dead().await.iter().map(|letter| letter.message.id().to_owned()).collect()
+    }
+
+    pub async fn until_dead(&self, letters: u64) {
+        until(&format!("{letters} are dead"), async || self.stats().await.dead == letters).await;
     }
 
     pub async fn sql(&self, sql: impl Into<String>) {
