@@ -26,6 +26,7 @@ mod ordering;
 mod outages;
 mod publishing;
 mod retries;
+mod safe_defaults;
 mod schema;
 mod secrets;
 mod spawning;
