@@ -30,6 +30,7 @@ mod safe_defaults;
 mod schema;
 mod secrets;
 mod spawning;
+mod stalls;
 mod support;
 mod telemetry;
 mod tls;
