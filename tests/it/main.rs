@@ -9,6 +9,8 @@ mod browser;
 mod cancellation;
 mod chaos;
 mod cli;
+mod consumer_faults;
+mod consumer_order;
 mod consuming;
 mod content;
 mod dashboard;
