@@ -18,6 +18,8 @@ pub enum Fault {
     Alarm,
     BrokerKilled,
     PostgresRestarted,
+    /// A message whose handler aborts its process. A run with consumers begins with the only one.
+    HandlerCrashed,
 }
 use Fault::*;
 
@@ -73,6 +75,8 @@ impl<'a, DB: TestDb> Stage<'a, DB> {
     }
 
     fn choose(&mut self, round: usize) -> Fault {
+        let has_consumers = self.relays.iter().any(|relay| relay.role.is_some());
+        let Some(round) = round.checked_sub(has_consumers.into()) else { return HandlerCrashed };
         let menu = MENU.iter().filter(|(fault, _)| DB::POSTGRES || *fault != PostgresRestarted);
         let weighted: Vec<_> =
             menu.clone().flat_map(|(fault, weight)| vec![*fault; *weight]).collect();
@@ -101,6 +105,7 @@ impl<'a, DB: TestDb> Stage<'a, DB> {
                 drop(lock);
                 relay.recovers_at = Some(Instant::now() + lasts);
             }
+            HandlerCrashed => self.w.enqueue([super::ledger::crashing_message(self.w)]).await,
             ConnectionCut => relay.link.cut(),
             ConnectionSilenced => {
                 relay.link.set(|faults| faults.silent = true);
@@ -130,7 +135,7 @@ impl<'a, DB: TestDb> Stage<'a, DB> {
     /// Ends the pauses and silences that are over by `now`.
     async fn recover(&mut self, now: Instant) {
         for relay in &mut self.relays {
-            // One that was starting while Postgres was down has given up.
+            // A consumer has crashed, or a process that started while Postgres was down gave up.
             if relay.process.try_wait().unwrap().is_some() {
                 relay.process = Self::spawn(self.w, &relay.link, relay.role);
             }
@@ -141,7 +146,7 @@ impl<'a, DB: TestDb> Stage<'a, DB> {
         }
     }
 
-    /// Ends all faults, and says how many of each there were.
+    /// Ends all faults, restarts what has crashed, and says how many of each there were.
     pub async fn calm(&mut self) -> BTreeMap<Fault, usize> {
         self.recover(Instant::now() + PATIENCE).await;
         self.struck.clone()

@@ -5,7 +5,7 @@ mod faults;
 mod ledger;
 mod producer;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
@@ -13,6 +13,8 @@ use crate::support::*;
 use faults::Stage;
 
 const PRODUCERS: usize = 3;
+/// Far more than a million messages need, even with consumers.
+const LONGEST_RUN: Duration = Duration::from_secs(3 * 3600);
 
 #[test]
 #[ignore = "run by scripts/chaos"]
@@ -34,7 +36,7 @@ fn play<DB: TestDb>(test: &str) {
                 None => producer::run::<DB>(&role).await,
             }
         }),
-        Err(_) => in_world(async |w: &World<DB>| direct(w, test).await),
+        Err(_) => in_this_world(World::<DB>::new(), LONGEST_RUN, async |w| direct(w, test).await),
     }
 }
 
@@ -42,13 +44,15 @@ async fn direct<DB: TestDb>(w: &World<DB>, test: &str) {
     let number =
         |name: &str, default| std::env::var(name).map_or(default, |n| n.parse().expect(name));
     let (seed, messages) = (number("CHAOS_SEED", 1), number("CHAOS_MESSAGES", 20_000));
-    let rounds = (messages / 8000).max(faults::KINDS);
+    let consumers = number("CHAOS_CONSUMERS", 0);
+    let one_of_each = faults::KINDS + usize::from(consumers > 0);
+    let rounds = number("CHAOS_FAULTS", (messages / 8000).max(one_of_each));
+    assert!(rounds > 0, "CHAOS_FAULTS must be at least 1");
     let (rabbit, postgres, began) =
         (Server::new("rabbitmq"), Server::new("postgres"), Instant::now());
     let database_url = if DB::POSTGRES { postgres.start().await } else { w.database_url.clone() };
     let w = &w.elsewhere(&database_url, &rabbit.start().await).await;
     w.quorum_queue("q").await;
-    let consumers = number("CHAOS_CONSUMERS", 0);
     if consumers > 0 {
         ledger::open(w).await;
     }
@@ -86,16 +90,21 @@ async fn direct<DB: TestDb>(w: &World<DB>, test: &str) {
     .await;
     let w = w.elsewhere(&database_url, &w.url).await;
     let (lanes, each) = (PRODUCERS * producer::LANES, share * rounds);
-    let account = if consumers > 0 { Some(ledger::audit(&w, lanes, each).await) } else { None };
+    if consumers > 0 {
+        ledger::until_handled(&w, lanes * each, async || drop(stage.calm().await)).await;
+    }
     drop((stage, producers));
 
     let tally = check::read_queue(&w, lanes, each).await;
-    let dead = w.count("outbox_dead_letters").await;
+    let dead = w.dead_ids().await;
     println!("\n{}, seed {seed}, {:.0?}: {rounds} faults {struck:?}", DB::NAME, began.elapsed());
-    println!("{tally}, dead {dead}");
-    assert_eq!((tally.lost, tally.out_of_order, tally.uninvited, dead), (0, 0, 0, 0));
-    if let Some((total, due)) = account {
-        println!("the account holds {total}, of {due}");
-        assert_eq!(total, due);
+    println!("{tally}, dead {}", dead.len());
+    if consumers > 0 {
+        let audit = ledger::audit(&w, lanes * each).await;
+        let due = (lanes * each * (each + 1) / 2) as i64;
+        println!("{audit}, of {due}");
+        assert_eq!(audit, ledger::Audit { lost: 0, repeated: 0, out_of_order: 0, total: due });
     }
+    assert_eq!((tally.lost, tally.out_of_order, tally.uninvited), (0, 0, 0));
+    assert_eq!(dead, Vec::from_iter((consumers > 0).then_some(ledger::CRASHING_ID)));
 }

@@ -8,9 +8,12 @@ use crate::support::*;
 
 pub const LANES: usize = 4;
 
-/// Half of a lane's messages have one of its 50 keys.
+/// The ordering keys of each lane.
+pub const KEYS: usize = 50;
+
+/// Half of a lane's messages have one of its keys.
 pub fn key_of(number: usize) -> Option<usize> {
-    Some(number % 100).filter(|key| *key < 50)
+    Some(number % (2 * KEYS)).filter(|key| *key < KEYS)
 }
 
 struct Lane<'a, DB: TestDb> {
