@@ -3,6 +3,8 @@
 //!     scripts/with-services cargo run --features dashboard --example order_service
 //!     curl localhost:3000/orders --json '{"item": "book"}'
 //!
+//! With `DASHBOARD_PASSWORD` set, it serves the dashboard at `/admin/outbox`.
+//!
 //! Its outbox is named `example`, so give the `lapin-outbox` command `--name example`.
 
 use std::time::Duration;
@@ -13,10 +15,9 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use lapin_outbox::dashboard::{self, Access};
 use lapin_outbox::sqlx::{self, PgPool, Postgres};
-use lapin_outbox::{
-    Broker, Exchange, Message, Outbox, Queue, ReliablePublisher, Topology, dashboard,
-};
+use lapin_outbox::{Broker, Exchange, Message, Outbox, Queue, ReliablePublisher, Topology};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -43,12 +44,11 @@ async fn main() -> Result<()> {
         .start()
         .await?;
 
-    let app = Router::new()
-        .route("/orders", post(place_order))
-        .route("/healthz", get(health))
-        // For the demo only: this has no login. Put yours in front of it, as docs/operations.md shows.
-        .nest("/admin/outbox", dashboard::router(outbox))
-        .with_state(publisher.clone());
+    let mut app = Router::new().route("/orders", post(place_order)).route("/healthz", get(health));
+    if let Ok(password) = setting("DASHBOARD_PASSWORD") {
+        app = app.nest("/admin/outbox", dashboard::router(outbox, Access::password(password)?));
+    }
+    let app = app.with_state(publisher.clone());
     let port = setting("PORT").unwrap_or("3000".into());
     let listener = TcpListener::bind(format!("127.0.0.1:{port}")).await?;
     let mut terminate = signal(SignalKind::terminate())?;

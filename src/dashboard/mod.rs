@@ -1,13 +1,16 @@
 //! Web pages on which an operator sees what is stuck, and replays or discards dead letters.
 //!
 //! ```
-//! # fn example<DB: lapin_outbox::Database>(outbox: lapin_outbox::Outbox<DB>) -> axum::Router {
-//! # let login = axum::middleware::from_fn(|request, next: axum::middleware::Next| next.run(request));
-//! let dashboard = lapin_outbox::dashboard::router(outbox).layer(login);
-//! axum::Router::new().nest("/admin/outbox", dashboard)
-//! # }
+//! # use lapin_outbox::{ConfigError, Database, Outbox};
+//! use lapin_outbox::dashboard::{self, Access};
+//!
+//! fn admin<DB: Database>(outbox: Outbox<DB>, password: &str) -> Result<axum::Router, ConfigError> {
+//!     let pages = dashboard::router(outbox, Access::password(password)?);
+//!     Ok(axum::Router::new().nest("/admin/outbox", pages))
+//! }
 //! ```
 
+mod access;
 mod action;
 mod body;
 mod census;
@@ -23,7 +26,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, StatusCode, Uri, header};
-use axum::middleware::map_response;
+use axum::middleware::{from_fn_with_state, map_response};
 use axum::response::Response;
 use axum::routing::get;
 
@@ -34,16 +37,27 @@ use census::Counter;
 use layout::Page;
 use params::{Params, View};
 
+pub use access::Access;
+
 /// The dashboard for `outbox`, for axum 0.8. It can be nested under any path, runs no JavaScript
 /// and loads nothing from elsewhere.
 ///
-/// **It has no login of its own, and it shows bodies: put it behind yours.** Changes are POSTs, and
-/// it refuses those that come from another site.
-pub fn router<DB: Database, S>(outbox: Outbox<DB>) -> Router<S> {
+/// Changes are POSTs, and it refuses those that come from another site.
+///
+/// The pages show message bodies, so there is no dashboard without an [`Access`] that says who may
+/// enter:
+///
+/// ```compile_fail,E0061
+/// fn open_to_all<DB: lapin_outbox::Database>(outbox: lapin_outbox::Outbox<DB>) -> axum::Router {
+///     lapin_outbox::dashboard::router(outbox)
+/// }
+/// ```
+pub fn router<DB: Database, S>(outbox: Outbox<DB>, access: Access) -> Router<S> {
     let dashboard = Arc::new(Dashboard { counter: Counter::new(outbox.clone()), outbox });
     Router::new()
         .route("/", get(show).post(change))
         .layer(map_response(harden))
+        .route_layer(from_fn_with_state(access, access::enforce))
         .with_state(dashboard)
 }
 

@@ -1,6 +1,8 @@
 //! The dashboard, over plain HTTP.
 
+use axum::response::Redirect;
 use lapin_outbox::Message;
+use lapin_outbox::dashboard::{self, Access};
 
 use crate::support::*;
 
@@ -10,6 +12,7 @@ on_both!(
     hostile_text_stays_text_and_can_be_acted_on,
     other_sites_and_other_host_names_are_refused,
     beyond_loopback_it_needs_a_password,
+    a_request_that_access_refuses_sees_no_body_and_changes_nothing,
 );
 
 /// The target of the link or form whose tag has `marker`, or whose text begins so.
@@ -29,6 +32,16 @@ async fn get(url: impl AsRef<str>) -> String {
 async fn overview(url: &str, with: &str) -> String {
     until(&format!("it shows {with}"), async || get(url).await.contains(with)).await;
     get(url).await
+}
+
+/// Serves the dashboard as part of an application, and returns its URL.
+async fn serve_nested<DB: TestDb>(w: &World<DB>, access: Access) -> String {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/admin/outbox", listener.local_addr().unwrap());
+    let app =
+        axum::Router::new().nest("/admin/outbox", dashboard::router(w.outbox.clone(), access));
+    tokio::spawn(axum::serve(listener, app).into_future());
+    url
 }
 
 async fn the_first_page_says_what_is_stuck_and_why<DB: TestDb>(w: &World<DB>) {
@@ -57,11 +70,7 @@ async fn nested_under_a_path_it_pages_filters_and_replays_what_was_confirmed<DB:
 ) {
     w.queue("q").await;
     w.kill([w.messages("typo", 0..70), w.messages("other", 70..75)].concat()).await;
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}/admin/outbox", listener.local_addr().unwrap());
-    let app = axum::Router::new()
-        .nest("/admin/outbox", lapin_outbox::dashboard::router(w.outbox.clone()));
-    tokio::spawn(axum::serve(listener, app).into_future());
+    let url = serve_nested(w, Access::already_behind_my_own_login()).await;
 
     let first =
         get(format!("{url}?page=letters&routing_key=typo&since=2020-01-01T00:00&id=")).await;
@@ -139,5 +148,28 @@ async fn beyond_loopback_it_needs_a_password<DB: TestDb>(w: &World<DB>) {
     let (_process, url) = w.dashboard("op:en").await;
     for (login, status) in [(&[][..], 401), (&["-u", "me:op"], 401), (&["-u", "me:op:en"], 200)] {
         assert_eq!(http(&url, login).await.0, status);
+    }
+}
+
+async fn a_request_that_access_refuses_sees_no_body_and_changes_nothing<DB: TestDb>(w: &World<DB>) {
+    assert!(Access::password("").is_err());
+    w.kill([w.message("typo", "private")]).await;
+    let by_cookie = Access::check(|request| async move {
+        match request.headers.get("cookie") {
+            Some(cookie) if cookie == "role=admin" => Ok(()),
+            _ => Err(Redirect::to("/login")),
+        }
+    });
+    for (access, refusal, login) in [
+        (Access::password("open").unwrap(), 401, ["-u", "me:open"]),
+        (by_cookie, 303, ["-b", "role=admin"]),
+    ] {
+        let url = serve_nested(w, access).await;
+        let body = format!("{url}?page=body&letter=1");
+        let (status, response) = http(&body, &["-u", "me:wrong"]).await;
+        assert!(status == refusal && !response.contains("private"), "{response}");
+        assert_eq!(http(&format!("{url}?action=discard&count=1"), &["-XPOST"]).await.0, refusal);
+        assert_eq!(w.stats().await.dead, 1);
+        assert!(http(&body, &login).await.1.ends_with("private"));
     }
 }
