@@ -92,11 +92,30 @@ pub(super) fn plain(value: &AMQPValue) -> Value {
     }
 }
 
+/// The text in a string of either AMQP type, if that is UTF-8.
 pub(crate) fn text_of(value: &AMQPValue) -> Option<&str> {
-    str::from_utf8(value.as_long_string()?.as_bytes()).ok()
+    match value {
+        AMQPValue::LongString(text) => str::from_utf8(text.as_bytes()).ok(),
+        AMQPValue::ShortString(text) => Some(text.as_str()),
+        _ => None,
+    }
 }
 
+/// The number in any of AMQP's integer types. Each client library picks its own width.
+pub(crate) fn integer_of(value: &AMQPValue) -> Option<i64> {
+    match *value {
+        AMQPValue::ShortShortInt(number) => Some(number.into()),
+        AMQPValue::ShortShortUInt(number) => Some(number.into()),
+        AMQPValue::ShortInt(number) => Some(number.into()),
+        AMQPValue::ShortUInt(number) => Some(number.into()),
+        AMQPValue::LongInt(number) => Some(number.into()),
+        AMQPValue::LongUInt(number) => Some(number.into()),
+        AMQPValue::LongLongInt(number) => Some(number),
+        _ => None,
+    }
+}
+
+/// An integer of any AMQP type that is in the range of a `u32`.
 pub(crate) fn count_of(value: &AMQPValue) -> Option<u32> {
-    let count = value.as_long_long_int().or(value.as_long_int().map(i64::from))?;
-    count.try_into().ok()
+    integer_of(value)?.try_into().ok()
 }

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 pub(crate) use check::{Checked, LONGEST_DELAY, short_string};
 pub use header::HeaderValue;
-pub(crate) use header::{count_of, text_of};
+pub(crate) use header::{count_of, integer_of, text_of};
 
 use crate::error::InvalidMessage;
 
@@ -120,7 +120,8 @@ impl Message {
         self
     }
 
-    /// Sets one header.
+    /// Sets one header. Each call copies the headers so far, so give hundreds of headers at once, to
+    /// [`with_properties`](Self::with_properties).
     #[must_use]
     pub fn with_header(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
         let name = name.into();
@@ -255,6 +256,27 @@ impl Message {
         self.properties.headers().as_ref()?.inner().get(name)
     }
 
+    /// One header's text. `None` if the header is missing, is not a string, or is not UTF-8.
+    ///
+    /// ```
+    /// let message = lapin_outbox::Message::new("orders", "", "").with_header("tenant", "acme");
+    /// assert_eq!(message.header_text("tenant"), Some("acme"));
+    /// ```
+    pub fn header_text(&self, name: &str) -> Option<&str> {
+        text_of(self.header(name)?)
+    }
+
+    /// One header's number, whichever of AMQP's integer types it has. `None` if the header is
+    /// missing or is not an integer.
+    ///
+    /// ```
+    /// let message = lapin_outbox::Message::new("orders", "", "").with_header("version", 2_u8);
+    /// assert_eq!(message.header_integer("version"), Some(2));
+    /// ```
+    pub fn header_integer(&self, name: &str) -> Option<i64> {
+        integer_of(self.header(name)?)
+    }
+
     /// The ordering key.
     pub fn ordering_key(&self) -> Option<&str> {
         self.ordering_key.as_deref()
@@ -316,6 +338,27 @@ mod tests {
         assert_eq!(message.header("b"), Some(&AMQPValue::LongInt(2)));
         assert_eq!(message.properties().content_type(), &Some("application/json".into()));
         assert_eq!(message.properties().priority(), &Some(3));
+    }
+
+    #[test]
+    fn a_header_is_read_in_every_integer_type_and_text_stays_text() {
+        let with = |value: HeaderValue| Message::new("", "", "").with_header("h", value);
+        let fives = [
+            5_i8.into(),
+            5_u8.into(),
+            5_i16.into(),
+            5_u16.into(),
+            5_i32.into(),
+            5_u32.into(),
+            5_i64.into(),
+        ];
+        for message in fives.map(with) {
+            assert_eq!((message.header_integer("h"), message.header_text("h")), (Some(5), None));
+            assert_eq!(message.header("h").and_then(count_of), Some(5));
+        }
+        let text = with("5".into());
+        assert_eq!((text.header_integer("h"), text.header_text("h")), (None, Some("5")));
+        assert_eq!(with(u32::MAX.into()).header_integer("h"), Some(u32::MAX.into()));
     }
 
     #[test]
