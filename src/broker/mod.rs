@@ -45,7 +45,7 @@ enum Source {
 
 impl Broker {
     /// One broker, by its `amqp://` or `amqps://` URL. The heartbeat is 10 s unless the URL sets
-    /// `?heartbeat=`.
+    /// `?heartbeat=`. With no path, or only a slash, the virtual host is `/`.
     pub fn url(url: impl AsRef<str>) -> Result<Self, ConfigError> {
         Self::urls([url])
     }
@@ -92,8 +92,9 @@ fn parse(url: &str) -> Result<AMQPUri, ConfigError> {
         return Err(bad("percent-encode any / ? or # in the password, and any @ after the host"));
     }
     let mut uri: AMQPUri = url.parse().map_err(ConfigError::BadUrl)?;
+    // To lapin a trailing slash names the virtual host "". People who type one mean the default.
     if uri.vhost.is_empty() {
-        return Err(ConfigError::EmptyVirtualHost);
+        uri.vhost = "/".to_owned();
     }
     if uri.scheme == AMQPScheme::AMQPS && !cfg!(feature = "rustls") {
         return Err(bad("amqps:// needs the `rustls` feature, or `Broker::connect_with`"));

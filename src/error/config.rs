@@ -7,12 +7,6 @@ pub enum ConfigError {
     /// The broker's URL is malformed.
     #[error("bad broker URL: {0}; write it like amqp://user:password@host:5672/%2f")]
     BadUrl(String),
-    /// The broker's URL ends in a slash.
-    #[error(
-        "bad broker URL: a trailing slash names the virtual host \"\", not \"/\"; \
-         remove the slash or write /%2f"
-    )]
-    EmptyVirtualHost,
     /// A certificate or key cannot be used.
     #[error("cannot set up TLS: {0}")]
     Tls(&'static str),

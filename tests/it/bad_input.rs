@@ -131,6 +131,13 @@ fn bad_broker_urls_are_refused_with_the_cause() {
     for url in ["", "localhost", "http://localhost", "amqp://host:port", "amqp://h?heartbeat=x"] {
         assert!(matches!(Broker::url(url), Err(ConfigError::BadUrl(_))), "{url}");
     }
-    assert_eq!(Broker::url("amqp://localhost/").unwrap_err(), ConfigError::EmptyVirtualHost);
     assert!(Broker::urls([""; 0]).is_err());
+}
+
+#[test]
+fn a_broker_url_with_a_trailing_slash_names_the_default_virtual_host() {
+    let described = |url| format!("{:?}", Broker::url(url).unwrap());
+    for url in ["amqp://localhost:5672/", "amqp://localhost/?heartbeat=5", "amqp://localhost"] {
+        assert_eq!(described(url), described("amqp://localhost:5672/%2f"));
+    }
 }

@@ -37,6 +37,8 @@ async fn apply(definitions: &Definitions, target: &Target, out: Output) -> Resul
     let broker = crate::open::broker(target)?;
     let url = target.amqp_url.iter().flat_map(|urls| urls.split_whitespace()).next();
     let vhost = url.and_then(|url| url.parse::<AMQPUri>().ok()).context("bad broker URL")?.vhost;
+    // As for `Broker::url`, a trailing slash names the default virtual host.
+    let vhost = if vhost.is_empty() { "/".to_owned() } else { vhost };
     let (topology, left_out) = (definitions.topology(&vhost)?, definitions.left_out(&vhost));
     let listed = left_out.join(", ");
     ensure!(
