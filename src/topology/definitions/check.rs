@@ -1,150 +1,149 @@
 //! Finds the ways in which one virtual host can lose a message after its confirm.
 
-use std::collections::HashSet;
-use std::fmt;
+use std::collections::{HashMap, HashSet};
 
-use petgraph::algo::kosaraju_scc;
-use petgraph::graphmap::DiGraphMap;
+use super::file::Resource;
+use super::finding::{Finding, Rule};
+use super::model::{Eviction, Exchange, Model, Overflow, Queue};
+use super::policy::Settings;
+use super::routes::{Hop, Key, Routes};
 
-use super::routes::{Map, Node};
-
-/// A delivery limit this high is how RabbitMQ 3 and 4 can both be told that there is none.
-const NO_LIMIT: i64 = 1_000_000;
-
-/// A kind of [`Finding`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Rule {
-    /// An exchange drops what no binding matches. Those that serve as a net are exempt.
-    NoAlternateExchange,
-    /// An alternate or dead-letter exchange is missing, or leads to no queue.
-    BrokenNet,
-    /// Dead letters come back to their queue with no delay.
-    DeadLetterCycle,
-    /// An exchange or a queue does not survive a restart, or deletes itself.
-    NotDurable,
-    /// A queue can drop messages, and has nowhere to put them.
-    DropsMessages,
-}
-
-impl fmt::Display for Rule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::NoAlternateExchange => "no-alternate-exchange",
-            Self::BrokenNet => "broken-net",
-            Self::DeadLetterCycle => "dead-letter-cycle",
-            Self::NotDurable => "not-durable",
-            Self::DropsMessages => "drops-messages",
-        })
-    }
-}
-
-/// One way in which [`Definitions`](super::Definitions) can lose a message.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Finding {
-    /// Its kind.
-    pub rule: Rule,
-    /// The virtual host, if the file names one.
-    pub vhost: Option<String>,
-    /// The name of the exchange or queue.
-    pub name: String,
-    /// What is wrong, as a sentence that names it.
-    pub problem: String,
-    /// What to change.
-    pub fix: String,
-}
+/// How many of a cycle's other queues a finding names, so that it stays one readable line.
+const NAMED_QUEUES: usize = 10;
 
 /// A rule that is broken, the problem without its subject, and the fix.
 type Flaw = (Rule, String, String);
 
-pub(super) fn check(map: &Map<'_>) -> Vec<Finding> {
-    let (nets, mut cycles, mut findings) = (nets(map), cycles(map), Vec::new());
+pub(super) fn check(vhost: Option<&str>, model: &Model<'_>) -> Vec<Finding> {
+    let routes = Routes::new(model);
+    let fallbacks = Fallbacks::new(model, &routes);
+    let mut cycles = cycles(model, &routes);
+    let mut findings = Vec::new();
     let mut report = |kind: &str, name: &str, flaws: Vec<Option<Flaw>>| {
         findings.extend(flaws.into_iter().flatten().map(|(rule, problem, fix)| Finding {
             rule,
-            vhost: map.vhost.map(Into::into),
+            vhost: vhost.map(Into::into),
             name: name.to_owned(),
             problem: format!("{kind} {name:?} {problem}"),
             fix,
         }));
     };
-    for (name, exchange) in map.exchanges.iter().filter(|(_, node)| !node.resource.is_built_in()) {
-        let net = match exchange.settings.text("alternate-exchange") {
-            Some(net) => broken_net(map, "alternate", net, [None]),
-            None => (!nets.contains(name)).then(|| no_alternate_exchange(exchange)),
+    for (name, exchange) in &model.exchanges {
+        let Some(declared) = exchange.declared else { continue };
+        let unroutable = match exchange.alternate_exchange() {
+            Some(alternate) => fallbacks.broken("alternate", alternate, vec![Key::ANY]),
+            None => (!fallbacks.names.contains(name)).then(|| no_alternate_exchange(exchange)),
         };
-        report("exchange", name, vec![net, not_durable(exchange)]);
+        report("exchange", name, vec![unroutable, not_durable(declared)]);
     }
-    for (name, queue) in &map.queues {
-        let net = match queue.settings.text("dead-letter-exchange") {
-            Some(net) => broken_net(
-                map,
-                "dead-letter",
-                net,
-                map.dead_letter_keys(queue).into_iter().map(|(key, _)| Some(key)),
-            ),
-            None => drops_messages(map, queue),
+    for (name, queue) in &model.queues {
+        let dead_letters = match queue.dead_letter_exchange() {
+            Some(exchange) => {
+                fallbacks.broken("dead-letter", exchange, example_keys(&routes, queue))
+            }
+            None => drops_messages(queue),
         };
-        report("queue", name, vec![net, cycles.remove(name), not_durable(queue), expires(queue)]);
+        let flaws = vec![
+            dead_letters,
+            cycles.remove(name),
+            copies_nacked_messages(queue),
+            not_durable(queue.declared),
+            expires(queue),
+        ];
+        report("queue", name, flaws);
     }
     findings
 }
 
-/// Alternate and dead-letter exchanges, and those that they are bound on to.
-fn nets<'a>(map: &'a Map<'_>) -> HashSet<&'a str> {
-    let alternates = map.exchanges.values().map(|node| node.settings.text("alternate-exchange"));
-    let dead = map.queues.values().map(|node| node.settings.text("dead-letter-exchange"));
-    let (mut nets, mut next) = (HashSet::new(), Vec::from_iter(alternates.chain(dead).flatten()));
-    while let Some(net) = next.pop() {
-        if nets.insert(net) {
-            next.extend(map.onward(net));
-        }
-    }
-    nets
+/// Routing keys that a queue's dead letters can have, each of which must lead to a queue.
+fn example_keys<'a>(routes: &Routes<'_, 'a>, queue: &Queue<'a>) -> Vec<Key<'a>> {
+    routes.dead_letter_keys(queue).into_iter().map(|(example, _)| Key::Exactly(example)).collect()
 }
 
-fn set(node: &Node<'_>, setting: &str) -> String {
-    match &node.settings.policy {
+/// The alternate and dead-letter exchanges of a virtual host.
+struct Fallbacks<'m, 'a> {
+    model: &'m Model<'a>,
+    /// Their names, and the names of the exchanges that they are bound on to.
+    names: HashSet<&'a str>,
+    leading_to_a_queue: HashSet<Hop<'a>>,
+}
+
+impl<'m, 'a> Fallbacks<'m, 'a> {
+    fn new(model: &'m Model<'a>, routes: &Routes<'m, 'a>) -> Self {
+        let alternates = model.exchanges.values().filter_map(Exchange::alternate_exchange);
+        let mut pending: Vec<_> = alternates.collect();
+        let mut starts: Vec<_> = pending.iter().map(|name| Hop::Exchange(name, Key::ANY)).collect();
+        for queue in model.queues.values() {
+            if let Some(name) = queue.dead_letter_exchange() {
+                pending.push(name);
+                starts.extend(
+                    example_keys(routes, queue).into_iter().map(|key| Hop::Exchange(name, key)),
+                );
+            }
+        }
+        let mut names = HashSet::new();
+        while let Some(name) = pending.pop() {
+            if let Some(exchange) = model.exchanges.get(name).filter(|_| names.insert(name)) {
+                let onward = exchange.bindings.iter().filter(|binding| !binding.is_to_queue());
+                pending.extend(onward.map(|&binding| &*binding.destination));
+            }
+        }
+        Self { model, names, leading_to_a_queue: routes.leading_to_a_queue(starts) }
+    }
+
+    /// The flaw, if `exchange` is missing or routes one of `keys` to no queue.
+    fn broken(&self, role: &str, exchange: &'a str, keys: Vec<Key<'a>>) -> Option<Flaw> {
+        let is_lost =
+            |key: &Key<'a>| !self.leading_to_a_queue.contains(&Hop::Exchange(exchange, *key));
+        let (problem, fix) = match keys.into_iter().find(is_lost)? {
+            _ if !self.model.exchanges.contains_key(exchange) => (
+                "does not exist".to_owned(),
+                format!("declare {exchange:?} as a fanout, and bind a queue to it"),
+            ),
+            // The default exchange routes by the queue's name, which only the publisher knows.
+            Key::StartsWith(_) if exchange.is_empty() => return None,
+            Key::StartsWith(_) => {
+                ("leads to no queue".to_owned(), format!("bind a queue to {exchange:?}"))
+            }
+            Key::Exactly(key) if exchange.is_empty() => (
+                format!("leads to no queue: none is called {key:?}"),
+                "set `dead-letter-routing-key` to the name of a queue".to_owned(),
+            ),
+            Key::Exactly(key) => (
+                format!("leads to no queue for the routing key {key:?}"),
+                format!("bind a queue to {exchange:?} for the routing key {key:?}"),
+            ),
+        };
+        Some((
+            Rule::BrokenNet,
+            format!("has the {role} exchange {exchange:?}, which {problem}"),
+            fix,
+        ))
+    }
+}
+
+fn how_to_set(settings: &Settings<'_>, setting: &str) -> String {
+    match settings.policy {
         Some(policy) => {
-            format!("add `{setting}` to policy {policy:?}, the only one that applies to it")
+            format!("add `{setting}` to policy {:?}, the only one that applies to it", policy.name)
         }
         None => format!("set `{setting}` in a policy"),
     }
 }
 
-fn no_alternate_exchange(exchange: &Node<'_>) -> Flaw {
+fn no_alternate_exchange(exchange: &Exchange<'_>) -> Flaw {
     let problem =
         "has no alternate exchange, so it drops what no binding matches unless that is mandatory";
-    let fix = format!("{}, naming a fanout that has a queue", set(exchange, "alternate-exchange"));
-    (Rule::NoAlternateExchange, problem.to_owned(), fix)
+    let set = how_to_set(&exchange.settings, "alternate-exchange");
+    (
+        Rule::NoAlternateExchange,
+        problem.to_owned(),
+        format!("{set}, naming a fanout that has a queue"),
+    )
 }
 
-fn broken_net<'k>(
-    map: &Map<'_>,
-    role: &str,
-    net: &str,
-    keys: impl IntoIterator<Item = Option<&'k str>>,
-) -> Option<Flaw> {
-    let (problem, fix) = if map.kind_of(net).is_none() {
-        (
-            "does not exist".to_owned(),
-            format!("declare {net:?} as a fanout, and bind a queue to it"),
-        )
-    } else if net.is_empty() {
-        let key = keys.into_iter().flatten().find(|key| !map.queues.contains_key(key))?;
-        let fix = "set `dead-letter-routing-key` to the name of a queue".to_owned();
-        (format!("leads to no queue: none is called {key:?}"), fix)
-    } else {
-        let key = keys.into_iter().find(|key| map.reach(net, *key).is_empty())?;
-        let with_key = key.map(|key| format!(" for the routing key {key:?}")).unwrap_or_default();
-        (format!("leads to no queue{with_key}"), format!("bind a queue to {net:?}{with_key}"))
-    };
-    Some((Rule::BrokenNet, format!("has the {role} exchange {net:?}, which {problem}"), fix))
-}
-
-fn not_durable(node: &Node<'_>) -> Option<Flaw> {
-    let (problem, fix) = match (node.resource.durable, node.resource.auto_delete) {
+fn not_durable(resource: &Resource) -> Option<Flaw> {
+    let (problem, fix) = match (resource.durable, resource.auto_delete) {
         (true, false) => return None,
         (true, true) => ("deletes itself once it is unused", r#"set "auto_delete": false"#),
         (false, false) => ("is not durable, so a restart deletes it", r#"set "durable": true"#),
@@ -156,68 +155,77 @@ fn not_durable(node: &Node<'_>) -> Option<Flaw> {
     Some((Rule::NotDurable, problem.to_owned(), fix.to_owned()))
 }
 
-fn expires(queue: &Node<'_>) -> Option<Flaw> {
-    let unused = queue.settings.number("expires")?;
+fn expires(queue: &Queue<'_>) -> Option<Flaw> {
+    let unused = queue.settings.limit("expires")?;
     let problem =
         format!("is deleted after {unused} ms unused, and its messages are not dead-lettered");
     Some((Rule::DropsMessages, problem, "remove `expires`".to_owned()))
 }
 
-fn drops_messages(map: &Map<'_>, queue: &Node<'_>) -> Option<Flaw> {
-    let (settings, is_quorum) = (&queue.settings, queue.kind == "quorum");
-    let is_limited =
-        ["max-length", "max-length-bytes"].iter().any(|name| settings.number(name).is_some());
-    let rejects = match settings.text("overflow") {
-        Some("reject-publish-dlx") => !is_quorum,
-        overflow => overflow == Some("reject-publish"),
-    };
-    let limit = settings.number("delivery-limit").or(map.limits_deliveries.then_some(20));
-    let limit = limit.filter(|limit| is_quorum && (0..NO_LIMIT).contains(limit));
-    let ways = [
-        settings
-            .number("message-ttl")
-            .map(|ttl| (format!("after {ttl} ms"), "remove `message-ttl`")),
-        (is_limited && !rejects)
-            .then(|| ("when it is full".into(), "set `overflow` to reject-publish")),
-        limit.map(|limit| (format!("after {limit} deliveries"), "lift `delivery-limit`, to -1")),
-    ];
-    let (when, instead): (Vec<_>, Vec<_>) = ways.into_iter().flatten().unzip();
-    // A stream's limits are its retention.
-    (!when.is_empty() && queue.kind != "stream").then(|| {
-        let problem =
-            format!("drops messages {}, and has no dead-letter exchange", when.join(" and "));
-        let fix = format!("{}; or {}", set(queue, "dead-letter-exchange"), instead.join(" and "));
+/// When a queue evicts messages, and what would end that, each as one phrase.
+fn describe(evictions: &[Eviction]) -> (String, String) {
+    let (when, remedies): (Vec<_>, Vec<_>) =
+        evictions.iter().map(|eviction| (eviction.when(), eviction.remedy())).unzip();
+    (when.join(" and "), remedies.join(" and "))
+}
+
+fn drops_messages(queue: &Queue<'_>) -> Option<Flaw> {
+    let evictions = queue.evictions();
+    (!evictions.is_empty()).then(|| {
+        let (when, remedies) = describe(&evictions);
+        let set = how_to_set(&queue.settings, "dead-letter-exchange");
+        let problem = format!("drops messages {when}, and has no dead-letter exchange");
+        let fix = format!("{set}, naming an exchange that does not lead back here; or {remedies}");
         (Rule::DropsMessages, problem, fix)
     })
 }
 
-/// One flaw for each cycle among the queues with no TTL, under the first of its names.
-fn cycles<'a>(map: &Map<'a>) -> std::collections::HashMap<&'a str, Flaw> {
-    let mut graph = DiGraphMap::<&str, ()>::new();
-    for (name, queue) in &map.queues {
-        let delays = queue.settings.number("message-ttl").is_some_and(|ttl| ttl > 0);
-        let Some(net) = queue.settings.text("dead-letter-exchange").filter(|_| !delays) else {
-            continue;
-        };
-        for (key, is_literal) in map.dead_letter_keys(queue) {
-            graph.extend(
-                map.reach(net, is_literal.then_some(key)).into_iter().map(|next| (*name, next)),
-            );
-        }
+fn copies_nacked_messages(queue: &Queue<'_>) -> Option<Flaw> {
+    queue.dead_letter_exchange()?;
+    (queue.overflow()? == Overflow::RejectPublishDlx).then(|| {
+        let problem = "dead-letters each message that it nacks when it is full, so every retry by \
+                       the publisher makes another copy";
+        (Rule::RejectPublishDlx, problem.to_owned(), Eviction::Full.remedy().to_owned())
+    })
+}
+
+/// One flaw for each dead-letter cycle that spins or drops messages, under its first queue's name.
+fn cycles<'a>(model: &Model<'a>, routes: &Routes<'_, 'a>) -> HashMap<&'a str, Flaw> {
+    let leave = "dead-letter to a queue outside the cycle";
+    let delays = |queue: &Queue<'_>| queue.settings.limit("message-ttl").is_some_and(|ttl| ttl > 0);
+    let mut flaws = HashMap::new();
+    for cycle in routes.cycles(|queue| !delays(queue)) {
+        let problem = format!("gets its own dead letters back with no delay{}", through(&cycle));
+        flaws.insert(cycle[0], (Rule::DeadLetterCycle, problem, leave.to_owned()));
     }
-    let groups = kosaraju_scc(&graph).into_iter();
-    let cycles = groups.filter(|group| group.len() > 1 || graph.contains_edge(group[0], group[0]));
-    let flaws = cycles.map(|mut queues| {
-        queues.sort_unstable();
-        let others: Vec<_> = queues[1..].iter().map(|name| format!("{name:?}")).collect();
-        let through = if others.is_empty() {
-            String::new()
-        } else {
-            format!(", through {}", others.join(", "))
+    // A cycle of both kinds is reported for the loss, which is the worse flaw.
+    for cycle in routes.cycles(|queue| !queue.evictions().is_empty()) {
+        let problem = format!(
+            "can get its own dead letters back with no reject on the way{}, and RabbitMQ drops those",
+            through(&cycle)
+        );
+        // A retry loop, of one queue that works and one that waits, is sound once only a reject can
+        // take a message out of the working queue.
+        let fix = match cycle.iter().partition::<Vec<&str>, _>(|name| delays(&model.queues[**name]))
+        {
+            (waiting, working) if !waiting.is_empty() && working.len() == 1 => {
+                let (when, remedies) = describe(&model.queues[working[0]].evictions());
+                format!("{leave}; or for {:?}, which dead-letters {when}, {remedies}", working[0])
+            }
+            _ => leave.to_owned(),
         };
-        let problem = format!("gets its own dead letters back with no delay{through}");
-        let fix = "dead-letter to a queue outside the cycle, or put one with a `message-ttl` in it";
-        (queues[0], (Rule::DeadLetterCycle, problem, fix.to_owned()))
-    });
-    flaws.collect()
+        flaws.insert(cycle[0], (Rule::DeadLetterCycle, problem, fix));
+    }
+    flaws
+}
+
+/// Names the queues of a cycle after the first.
+fn through(cycle: &[&str]) -> String {
+    let others = &cycle[1..];
+    let named: Vec<_> = others.iter().take(NAMED_QUEUES).map(|name| format!("{name:?}")).collect();
+    match others.len() {
+        0 => String::new(),
+        1..=NAMED_QUEUES => format!(", through {}", named.join(", ")),
+        all => format!(", through {} and {} more", named.join(", "), all - NAMED_QUEUES),
+    }
 }

@@ -1,6 +1,6 @@
 //! The shape of a definitions file.
 
-use std::collections::BTreeMap;
+use std::ops::Deref;
 
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
@@ -8,32 +8,60 @@ use serde_json::{Map, Value};
 use super::bad;
 use crate::error::ConfigError;
 
-const SECTIONS: [&str; 6] = ["exchanges", "queues", "bindings", "policies", "vhosts", "users"];
+/// The queue settings that the broker takes only as whole numbers, by their names in a policy.
+pub(super) const LIMITS: [&str; 5] =
+    ["message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit"];
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct File {
     rabbit_version: Option<String>,
     rabbitmq_version: Option<String>,
-    pub(super) vhosts: Vec<Vhost>,
-    pub(super) exchanges: Vec<Resource>,
-    pub(super) queues: Vec<Resource>,
-    pub(super) bindings: Vec<Binding>,
-    pub(super) policies: Vec<Policy>,
-    pub(super) parameters: Vec<Parameter>,
+    /// In an export of one virtual host, that virtual host's metadata.
+    pub(super) metadata: Object,
+    pub(super) vhosts: Section<Vhost>,
+    pub(super) exchanges: Section<Resource>,
+    pub(super) queues: Section<Resource>,
+    pub(super) bindings: Section<Binding>,
+    pub(super) policies: Section<Policy>,
+    pub(super) parameters: Section<Parameter>,
     pub(super) users: Count,
     pub(super) permissions: Count,
     pub(super) topic_permissions: Count,
     pub(super) global_parameters: Count,
 }
 
+/// A list at the top of the file. One that the file lacks reads as empty.
+#[derive(Debug, Deserialize)]
+pub(super) struct Section<T>(Option<Vec<T>>);
+
+impl<T> Default for Section<T> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<T> Deref for Section<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.0.as_deref().unwrap_or_default()
+    }
+}
+
 /// The length of a list that may hold secrets. It takes any JSON, so no error can quote it.
 #[derive(Debug, Default)]
-pub(super) struct Count(pub(super) usize);
+pub(super) struct Count(Option<usize>);
+
+impl Count {
+    pub(super) fn get(&self) -> usize {
+        self.0.unwrap_or(0)
+    }
+}
 
 impl<'de> Deserialize<'de> for Count {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        Ok(Self(Value::deserialize(from)?.as_array().map_or(0, Vec::len)))
+        Ok(Self(Some(Value::deserialize(from)?.as_array().map_or(0, Vec::len))))
     }
 }
 
@@ -41,6 +69,24 @@ impl<'de> Deserialize<'de> for Count {
 #[derive(Clone, Default, Deserialize)]
 #[serde(try_from = "Value")]
 pub(super) struct Object(pub(super) Map<String, Value>);
+
+impl Object {
+    pub(super) fn text(&self, name: &str) -> Option<&str> {
+        self.0.get(name)?.as_str()
+    }
+
+    /// Refuses a limit such as `"5000"`, as the broker does. Arguments have the `prefix` `x-`.
+    fn check_limits(&self, prefix: &str, kind: &str, owner: &str) -> Result<(), ConfigError> {
+        let is_limit =
+            |name: &str| name.strip_prefix(prefix).is_some_and(|name| LIMITS.contains(&name));
+        match self.0.iter().find(|(name, value)| is_limit(name) && !value.is_i64()) {
+            Some((name, value)) => Err(bad(format!(
+                "`{name}` of {kind} {owner:?} is {value}; write a whole number, with no quotes or decimal point"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
 
 impl TryFrom<Value> for Object {
     type Error = &'static str;
@@ -65,9 +111,9 @@ impl std::fmt::Debug for Object {
 #[derive(Debug, Deserialize)]
 pub(super) struct Vhost {
     pub(super) name: String,
-    default_queue_type: Option<String>,
+    /// The broker's import reads `default_queue_type` only from here, not from beside `name`.
     #[serde(default)]
-    metadata: Object,
+    pub(super) metadata: Object,
 }
 
 /// An exchange or a queue.
@@ -75,8 +121,9 @@ pub(super) struct Vhost {
 pub(super) struct Resource {
     pub(super) name: String,
     pub(super) vhost: Option<String>,
-    #[serde(rename = "type")]
-    pub(super) kind: Option<String>,
+    /// An exchange's type. Some exports give queues a `type` too, which the broker's import ignores.
+    #[serde(rename = "type", default)]
+    pub(super) exchange_type: String,
     #[serde(default = "yes")]
     pub(super) durable: bool,
     #[serde(default)]
@@ -92,15 +139,9 @@ fn yes() -> bool {
 }
 
 impl Resource {
-    pub(super) fn is_built_in(&self) -> bool {
+    /// Whether only the broker may declare this name. Its import skips such entries.
+    pub(super) fn is_reserved(&self) -> bool {
         self.name.is_empty() || self.name.starts_with("amq.")
-    }
-
-    pub(super) fn queue_type(&self) -> Option<&str> {
-        let argument = self.arguments.0.get("x-queue-type").and_then(Value::as_str);
-        // Some releases export the name of the module, such as `rabbit_quorum_queue`.
-        let field = self.kind.as_deref().map(|kind| kind.trim_start_matches("rabbit_"));
-        argument.or(field.map(|kind| kind.trim_end_matches("_queue")))
     }
 }
 
@@ -143,49 +184,62 @@ pub(super) struct Parameter {
     value: Value,
 }
 
+impl Parameter {
+    fn to_policy(&self) -> Result<Policy, ConfigError> {
+        let name = &self.name;
+        let policy: Policy = Object::try_from(self.value.clone())
+            .ok()
+            .and_then(|object| serde_json::from_value(object.0.into()).ok())
+            .ok_or_else(|| bad(format!("operator policy {name:?} is malformed")))?;
+        policy.definition.check_limits("", "operator policy", name)?;
+        Ok(Policy { name: name.clone(), vhost: self.vhost.clone(), ..policy })
+    }
+}
+
 impl std::fmt::Debug for Parameter {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Parameter").field(&self.name).finish()
     }
 }
 
-/// What one virtual host has.
-#[derive(Default)]
-pub(super) struct Host<'a> {
-    pub(super) exchanges: Vec<&'a Resource>,
-    pub(super) queues: Vec<&'a Resource>,
-    pub(super) bindings: Vec<&'a Binding>,
-}
-
 impl File {
     pub(super) fn parse(json: &str) -> Result<Self, ConfigError> {
-        let top: Value =
-            serde_json::from_str(json).map_err(|error| bad(format!("it is not JSON: {error}")))?;
-        if !SECTIONS.iter().any(|section| top.get(section).is_some()) {
+        // serde would also take an array of the fields, and would quote a lone string.
+        if !json.trim_start().starts_with('{') {
+            return Err(bad("it is not JSON as RabbitMQ exports it, which begins with {"));
+        }
+        let file: Self = serde_json::from_str(json).map_err(|error| {
+            if error.is_data() { bad(error) } else { bad(format!("it is not JSON: {error}")) }
+        })?;
+        file.check_entries()?;
+        Ok(file)
+    }
+
+    fn check_entries(&self) -> Result<(), ConfigError> {
+        let has_a_section = self.exchanges.0.is_some()
+            || self.queues.0.is_some()
+            || self.bindings.0.is_some()
+            || self.policies.0.is_some()
+            || self.vhosts.0.is_some()
+            || self.users.0.is_some();
+        if !has_a_section {
             return Err(bad("it has no exchanges, queues or bindings"));
         }
-        drop(top);
-        serde_json::from_str(json).map_err(bad)
-    }
-
-    /// `None` is the one virtual host of a file that names none.
-    pub(super) fn by_vhost(&self) -> BTreeMap<Option<&str>, Host<'_>> {
-        let mut hosts = BTreeMap::<_, Host>::new();
-        for exchange in &self.exchanges {
-            hosts.entry(exchange.vhost.as_deref()).or_default().exchanges.push(exchange);
+        if self.queues.iter().any(|queue| queue.name.is_empty()) {
+            return Err(bad("a queue has an empty `name`"));
         }
-        for queue in &self.queues {
-            hosts.entry(queue.vhost.as_deref()).or_default().queues.push(queue);
+        let lacks_type =
+            |exchange: &&Resource| exchange.exchange_type.is_empty() && !exchange.is_reserved();
+        if let Some(Resource { name, .. }) = self.exchanges.iter().find(lacks_type) {
+            return Err(bad(format!("exchange {name:?} has no `type`, such as \"topic\"")));
         }
-        for binding in &self.bindings {
-            hosts.entry(binding.vhost.as_deref()).or_default().bindings.push(binding);
+        for queue in self.queues.iter() {
+            queue.arguments.check_limits("x-", "queue", &queue.name)?;
         }
-        hosts
-    }
-
-    /// An export of one virtual host has no list of them, and may name it only on its policies.
-    pub(super) fn is_in(&self, named: &Option<String>, vhost: Option<&str>) -> bool {
-        named.as_deref() == vhost || vhost.is_none() && self.vhosts.is_empty()
+        for policy in self.policies.iter() {
+            policy.definition.check_limits("", "policy", &policy.name)?;
+        }
+        Ok(())
     }
 
     /// From RabbitMQ 4 on, which is assumed of a file that does not say.
@@ -194,26 +248,10 @@ impl File {
         version.is_none_or(|version| !version.starts_with("3."))
     }
 
-    pub(super) fn default_queue_type(&self, vhost: Option<&str>) -> Option<&str> {
-        let vhost = self.vhosts.iter().find(|one| Some(&*one.name) == vhost)?;
-        let in_metadata = || vhost.metadata.0.get("default_queue_type")?.as_str();
-        vhost.default_queue_type.as_deref().or_else(in_metadata)
-    }
-
-    pub(super) fn operator_policies(
-        &self,
-        vhost: Option<&str>,
-    ) -> Result<Vec<Policy>, ConfigError> {
-        let is_one =
-            |one: &&Parameter| one.component == "operator_policy" && self.is_in(&one.vhost, vhost);
-        let policies =
-            self.parameters.iter().filter(is_one).map(|Parameter { name, value, .. }| {
-                let object = Object::try_from(value.clone()).ok();
-                let policy = object.and_then(|object| serde_json::from_value(object.0.into()).ok());
-                let policy =
-                    policy.ok_or_else(|| bad(format!("operator policy {name:?} is malformed")));
-                Ok(Policy { name: name.clone(), ..policy? })
-            });
-        policies.collect()
+    /// The operator policies of every virtual host, which a file keeps among its parameters.
+    pub(super) fn operator_policies(&self) -> Result<Vec<Policy>, ConfigError> {
+        let parameters = self.parameters.iter();
+        let policies = parameters.filter(|parameter| parameter.component == "operator_policy");
+        policies.map(Parameter::to_policy).collect()
     }
 }

@@ -2,17 +2,21 @@
 
 mod check;
 mod file;
+mod finding;
+mod import;
+mod model;
 mod policy;
 mod routes;
+mod trie;
 
-use std::collections::BTreeSet;
-
-pub use check::{Finding, Rule};
+pub use finding::{Finding, Rule};
 
 use super::{Arguments, Binding, Declaration, Exchange, Queue, Topology};
 use crate::error::ConfigError;
 use crate::message::HeaderValue;
 use file::{File, Object, Resource};
+use import::VirtualHost;
+use model::Model;
 
 /// A definitions file, as RabbitMQ 3 and 4 export it for the whole broker or one virtual host. It
 /// keeps nothing of the file's users but their number.
@@ -38,38 +42,36 @@ impl Definitions {
         File::parse(json.trim_start_matches('\u{feff}')).map(Self)
     }
 
-    /// The ways in which it can lose a message, given its policies. It needs no server.
+    /// The ways in which it can lose a message, given its policies, operator policies and default
+    /// queue types. It needs no server.
     pub fn check(&self) -> Result<Vec<Finding>, ConfigError> {
         let mut findings = Vec::new();
-        for (vhost, host) in self.0.by_vhost() {
-            findings.extend(check::check(&routes::Map::new(&self.0, vhost, &host)?));
+        let operator_policies = self.0.operator_policies()?;
+        for (name, host) in VirtualHost::all(&self.0, &operator_policies)? {
+            let model = Model::new(&host, self.0.limits_deliveries_by_default())?;
+            findings.extend(check::check(name, &model));
         }
         Ok(findings)
     }
 
-    /// Its exchanges, queues and bindings for one virtual host, exactly as it has them. Those that
-    /// name no virtual host are for any.
+    /// Its exchanges, queues and bindings for one virtual host, as the broker's import would create
+    /// them. Those that name no virtual host are for any.
     pub fn topology(&self, vhost: &str) -> Result<Topology, ConfigError> {
-        let here = |named: &Option<String>| named.as_deref().is_none_or(|named| named == vhost);
+        let host = VirtualHost::to_declare(&self.0, vhost);
         let mut topology = Topology::new();
-        // The broker makes its own, and refuses to have them declared.
-        for exchange in self.0.exchanges.iter().filter(|one| here(&one.vhost) && !one.is_built_in())
-        {
-            let kind = exchange.kind.as_deref().unwrap_or("direct");
-            let plain = Exchange::new("", kind);
+        for exchange in &host.exchanges {
+            let plain = Exchange::new("", &exchange.exchange_type);
             let declaration = declaration(exchange)?;
             topology.exchanges.push(Exchange { declaration, internal: exchange.internal, ..plain });
         }
-        for queue in self.0.queues.iter().filter(|one| here(&one.vhost)) {
+        for queue in &host.queues {
             let mut declaration = declaration(queue)?;
-            if let Some(kind) = queue.queue_type() {
+            if let Some(kind) = host.queue_type(queue) {
                 declaration.arguments.insert("x-queue-type".into(), HeaderValue::from(kind).0);
             }
             topology.queues.push(Queue::declared(declaration));
         }
-        for binding in
-            self.0.bindings.iter().filter(|one| here(&one.vhost) && !one.source.is_empty())
-        {
+        for binding in &host.bindings {
             topology.bindings.push(Binding {
                 source: binding.source.clone(),
                 destination: binding.destination.clone(),
@@ -86,20 +88,19 @@ impl Definitions {
     pub fn left_out(&self, vhost: &str) -> Vec<String> {
         let file = &self.0;
         let kinds = [
-            (file.users.0, "user", "users"),
-            (file.permissions.0 + file.topic_permissions.0, "permission", "permissions"),
+            (file.users.get(), "user", "users"),
+            (file.permissions.get() + file.topic_permissions.get(), "permission", "permissions"),
             (
                 file.vhosts.iter().filter(|one| one.name != vhost).count(),
                 "virtual host",
                 "virtual hosts",
             ),
             (file.policies.len(), "policy", "policies"),
-            (file.parameters.len() + file.global_parameters.0, "parameter", "parameters"),
+            (file.parameters.len() + file.global_parameters.get(), "parameter", "parameters"),
         ];
         let kinds = kinds.into_iter().filter(|(count, ..)| *count > 0);
         let kinds = kinds.map(|(n, one, many)| format!("{n} {}", if n == 1 { one } else { many }));
-        let others: BTreeSet<_> = file.by_vhost().into_keys().flatten().collect();
-        let others = others.into_iter().filter(|other| *other != vhost);
+        let others = import::names_in_use(file).into_iter().filter(|other| *other != vhost);
         kinds.chain(others.map(|other| format!("everything in virtual host {other:?}"))).collect()
     }
 }
