@@ -7,10 +7,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use lapin_outbox::{Database, Error, Message, Outbox};
 use tokio::sync::mpsc;
 
+use crate::line::Parsed;
 use crate::output::{Output, count, progress};
 
+/// A batch ends at the first of these limits. This many rows make the cost of a statement small.
 const BATCH_LINES: usize = 2000;
+/// Bounds the memory for bodies: three batches can be held at once.
 const BATCH_BYTES: usize = 2 << 20;
+/// Headers have a limit of their own, since parsed they can take a hundred times their JSON.
+const BATCH_HEADER_BYTES: usize = 256 << 10;
 
 /// Messages, each with its line number.
 type Batch = (Vec<u64>, Vec<Message>);
@@ -87,24 +92,30 @@ struct Lines<R> {
 impl<R: BufRead> Lines<R> {
     fn next_batch(&mut self) -> Result<Batch> {
         let (mut batch, mut bytes, mut line) = (Batch::default(), 0, Vec::new());
-        while !self.ended && batch.0.len() < BATCH_LINES && bytes < BATCH_BYTES {
+        let mut header_bytes = 0;
+        while !self.ended
+            && batch.0.len() < BATCH_LINES
+            && bytes < BATCH_BYTES
+            && header_bytes < BATCH_HEADER_BYTES
+        {
             line.clear();
             self.number += 1;
             let mut limited = self.input.by_ref().take(self.longest_line as u64);
             limited.read_until(b'\n', &mut line).context("cannot read the input")?;
             self.ended = !line.ends_with(b"\n");
-            if let Some(message) =
+            if let Some(parsed) =
                 self.parse(&line).with_context(|| format!("line {}", self.number))?
             {
                 batch.0.push(self.number);
-                batch.1.push(message);
+                batch.1.push(parsed.message);
+                header_bytes += parsed.header_bytes;
                 bytes += line.len();
             }
         }
         Ok(batch)
     }
 
-    fn parse(&self, line: &[u8]) -> Result<Option<Message>> {
+    fn parse(&self, line: &[u8]) -> Result<Option<Parsed>> {
         let limit = self.longest_line;
         ensure!(line.len() < limit, "it is over {limit} bytes; write one message a line");
         let text = str::from_utf8(line).ok().context("it is not UTF-8; save the file as UTF-8")?;

@@ -20,6 +20,17 @@ Examples:
   lapin-outbox enqueue orders.jsonl
   echo '{"routing_key": "billing", "body": "42"}' | lapin-outbox enqueue"#;
 
+/// The most JSON that `headers` may be. Parsed, JSON can take a hundred times its size, so longer
+/// text is refused unparsed. Headers must fit a 128 KiB frame, and JSON can take six bytes for one.
+const LONGEST_HEADERS: usize = 6 * (128 << 10);
+
+/// The message on one line.
+pub struct Parsed {
+    pub message: Message,
+    /// The length of the JSON of its headers.
+    pub header_bytes: usize,
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Line<'a> {
@@ -31,7 +42,8 @@ struct Line<'a> {
     json: Option<&'a RawValue>,
     body_base64: Option<String>,
     id: Option<String>,
-    headers: Option<serde_json::Map<String, Value>>,
+    #[serde(borrow)]
+    headers: Option<&'a RawValue>,
     properties: Option<Box<Properties>>,
     ordering_key: Option<String>,
     delay: Option<String>,
@@ -63,7 +75,7 @@ struct Properties {
     cluster_id: Option<String>,
 }
 
-pub fn parse(text: &str) -> Result<Message> {
+pub fn parse(text: &str) -> Result<Parsed> {
     // serde would also take an array of the fields.
     ensure!(text.trim_start().starts_with('{'), "it is not a JSON object; write one object a line");
     let line: Line = serde_json::from_str(text).map_err(|error| explain(&error))?;
@@ -85,8 +97,8 @@ pub fn parse(text: &str) -> Result<Message> {
         );
         message = message.with_properties(properties.into_amqp()?);
     }
-    let headers = line.headers.map(|headers| HeaderValue::try_from(Value::Object(headers)));
-    if let Some(AMQPValue::FieldTable(headers)) = headers.transpose()?.map(AMQPValue::from) {
+    let headers = line.headers.map(RawValue::get);
+    if let Some(AMQPValue::FieldTable(headers)) = headers.map(parse_headers).transpose()? {
         message = message.with_properties(BasicProperties::default().with_headers(headers));
     }
     message = match (line.delay, line.send_at) {
@@ -102,7 +114,21 @@ pub fn parse(text: &str) -> Result<Message> {
     let message = line.id.into_iter().fold(message, Message::with_id);
     let message = line.ordering_key.into_iter().fold(message, Message::with_ordering_key);
     let message = line.idempotency_key.into_iter().fold(message, Message::with_idempotency_key);
-    Ok(if line.allow_unroutable == Some(true) { message.allow_unroutable() } else { message })
+    let message =
+        if line.allow_unroutable == Some(true) { message.allow_unroutable() } else { message };
+    Ok(Parsed { message, header_bytes: headers.map_or(0, str::len) })
+}
+
+fn parse_headers(json: &str) -> Result<AMQPValue> {
+    ensure!(json.starts_with('{'), "`headers` is not an object");
+    ensure!(
+        json.len() <= LONGEST_HEADERS,
+        "`headers` is {} bytes of JSON, and headers must fit in 128 KiB; move the data to the body",
+        json.len()
+    );
+    let headers: Value =
+        serde_json::from_str(json).map_err(|error| anyhow!("{} of `headers`", explain(&error)))?;
+    Ok(HeaderValue::try_from(headers)?.into())
 }
 
 pub fn rfc3339(text: &str) -> Result<std::time::SystemTime> {
