@@ -1,6 +1,8 @@
 //! The command line.
 
-use lapin::types::AMQPValue;
+use std::process::Stdio;
+
+use lapin::types::{AMQPValue, FieldTable};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -8,6 +10,8 @@ use crate::support::*;
 on_both!(
     lines_are_enqueued_and_relayed_as_written,
     a_bad_line_is_named_and_nothing_is_stored,
+    a_line_with_millions_of_headers_is_refused_in_bounded_memory,
+    a_count_in_a_header_is_read_in_every_integer_type,
     an_operator_can_see_and_replay_what_died,
     status_and_summary_say_what_is_stuck_in_aligned_tables_and_in_json,
     a_closed_pipe_is_a_clean_exit,
@@ -77,6 +81,48 @@ async fn a_bad_line_is_named_and_nothing_is_stored<DB: TestDb>(w: &World<DB>) {
         .await
         .fails(1, "one message a line");
     assert_eq!(w.stats().await.pending, 0);
+}
+
+async fn a_line_with_millions_of_headers_is_refused_in_bounded_memory<DB: TestDb>(w: &World<DB>) {
+    let objects = vec![r#"{"":0}"#; 3_000_000].join(",");
+    let line = format!(r#"{{"routing_key": "q", "body": "", "headers": {{"h": [{objects}]}}}}"#);
+    // 512 MiB of data, in KiB. Parsed, these headers would take four times as much.
+    let script = r#"ulimit -d 524288; exec "$0" enqueue"#;
+    let mut limited = tokio::process::Command::new("sh");
+    limited.args(["-c", script, env!("CARGO_BIN_EXE_lapin-outbox")]);
+    limited.env("DATABASE_URL", &w.database_url).env("TOKIO_WORKER_THREADS", "2");
+    limited.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    finish(limited.spawn().unwrap(), line.as_bytes()).await.fails(1, "line 1: `headers` is");
+    assert_eq!(w.stats().await.pending, 0);
+}
+
+async fn a_count_in_a_header_is_read_in_every_integer_type<DB: TestDb>(w: &World<DB>) {
+    w.queue("dead").await;
+    let sevens: [AMQPValue; 7] = [
+        7_i8.into(),
+        7_u8.into(),
+        7_i16.into(),
+        7_u16.into(),
+        7_i32.into(),
+        7_u32.into(),
+        7_i64.into(),
+    ];
+    for (id, count) in sevens.into_iter().enumerate() {
+        let mut death = FieldTable::default();
+        death.insert("count".into(), count);
+        death.insert("queue".into(), text("work"));
+        death.insert("reason".into(), text("rejected"));
+        death.insert("exchange".into(), text(""));
+        death.insert("routing-keys".into(), AMQPValue::FieldArray(vec![text("work")].into()));
+        let deaths = AMQPValue::FieldArray(vec![death.into()].into());
+        let message = w.message("dead", id).with_header("x-death", deaths);
+        w.send(&w.name, "dead", message.properties().clone(), "").await;
+    }
+    until("all are queued", async || w.depth("dead").await == 7).await;
+    w.cli(&format!("archive --until-empty --queue {}", w.named("dead"))).await.ok();
+    let details: Vec<_> = w.dead().await.into_iter().map(|letter| letter.detail).collect();
+    let counted = details.iter().filter(|detail| detail.contains("7 times"));
+    assert_eq!(counted.count(), 7, "{details:?}");
 }
 
 async fn an_operator_can_see_and_replay_what_died<DB: TestDb>(w: &World<DB>) {
@@ -179,7 +225,7 @@ async fn wrong_calls_exit_with_2_and_failures_with_1<DB: TestDb>(w: &World<DB>) 
     w.cli("dead replay --to-routing-key q").await.fails(2, "--all");
     w.cli("dead discard --all --id 1").await.fails(2, "cannot be used with");
     w.cli("relay --retry-initial 5").await.fails(2, "unit");
-    w.cli("relay --amqp-url amqp://127.0.0.1/").await.fails(2, "virtual host");
+    w.cli("relay --amqp-url 127.0.0.1").await.fails(2, "bad broker URL");
     w.cli("status --database-url sqlite:x.db?mode=ro").await.fails(2, "writable file");
     w.cli("status --name Bad").await.fails(2, "outbox name");
     w.cli("dead show none").await.fails(1, "no dead letter");
@@ -199,4 +245,71 @@ async fn only_migrate_creates_a_sqlite_file() {
     run(&["status"]).await.fails(1, "does not exist");
     run(&["migrate"]).await.ok();
     assert!(run(&["status"]).await.ok().starts_with("pending"));
+}
+
+async fn run_on(database_url: &str, args: &str) -> Ran {
+    finish(command(database_url, "").args(args.split(' ')).spawn().unwrap(), b"").await
+}
+
+/// The test server's URL, with `parameters` added.
+fn postgres_url_with(parameters: &str) -> String {
+    let url = setting("DATABASE_URL");
+    format!("{url}{}{parameters}", if url.contains('?') { '&' } else { '?' })
+}
+
+#[test]
+fn a_schema_in_the_database_url_is_where_the_tables_are() {
+    run(async |w: &World<sqlx::Postgres>| {
+        w.enqueue(w.messages("q", 0..3)).await;
+        for parameter in ["schema", "currentSchema", "search_path"] {
+            let url = postgres_url_with(&format!("{parameter}={}", w.name));
+            let status: Value =
+                serde_json::from_str(&run_on(&url, "status --json").await.ok()).unwrap();
+            assert_eq!(status["pending"], 3, "{parameter}");
+        }
+
+        let schema = format!(r#""My app, {}""#, w.name);
+        w.sql(format!("CREATE SCHEMA {schema}")).await;
+        let url = postgres_url_with(&format!("schema=My%20app,%20{}", w.name));
+        let migrated = run_on(&url, "migrate").await;
+        let table = format!("pg_class WHERE oid = to_regclass('{schema}.outbox_messages')");
+        let tables = w.count(&table).await;
+        w.sql(format!("DROP SCHEMA {schema} CASCADE")).await;
+        assert_eq!((migrated.code, tables), (0, 1), "{}", migrated.err);
+    });
+}
+
+#[test]
+fn ssl_true_in_the_database_url_never_connects_in_plain_text() {
+    run(async |w: &World<sqlx::Postgres>| {
+        // The shared test server offers no TLS.
+        run_on(&format!("{}&ssl=true", w.database_url), "status").await.fails(1, "TLS");
+        run_on(&format!("{}&ssl=false", w.database_url), "status").await.ok();
+    });
+}
+
+#[tokio::test]
+async fn a_database_url_parameter_that_cannot_be_obeyed_is_refused_by_name() {
+    for (parameters, named) in [
+        ("target_session_attrs=read-write", "`target_session_attrs`"),
+        ("sslMode=require", "`sslMode`"),
+        ("options[search_path=app", "`options[search_path`"),
+        ("ssl=maybe", "`ssl`"),
+        ("ssl=true&sslmode=disable", "`ssl`"),
+        ("schema=", "`schema`"),
+        ("schema=a&currentSchema=b", "`currentSchema`"),
+        ("schema=a&options=-csearch_path%3Db", "`schema`"),
+        ("application_name=a#b&sslmode=require", "#"),
+    ] {
+        run_on(&postgres_url_with(parameters), "status").await.fails(2, named);
+    }
+    run_on("sqlite:x.db?schema=app", "status").await.fails(2, "`schema`");
+}
+
+#[tokio::test]
+async fn a_sqlite_url_that_names_no_file_is_refused() {
+    for url in ["sqlite:", "sqlite://", "sqlite:?mode=rwc", "sqlite:file:", "sqlite::memory:"] {
+        run_on(url, "migrate").await.fails(2, "bad database URL");
+    }
+    run_on("sqlite:", "migrate --print").await.ok();
 }

@@ -72,6 +72,11 @@ async fn no_password_or_body_shows_in_the_commands_output<DB: TestDb>(w: &World<
     let postgres = setting("DATABASE_URL");
     let stranger = format!("postgres://nobody:{MARKER}@{}/postgres", address_in(&postgres));
     trace(&stranger, &login, "status").await.fails(1, "nobody");
+    for parameters in ["sslpassword=M", "password=x&M", "password=x&M=y", "M=y@127.0.0.1/x"] {
+        let url =
+            format!("postgres://{}?{}", address_in(&postgres), parameters.replace('M', MARKER));
+        trace(&url, &login, "status").await.fails(2, "bad database URL");
+    }
 }
 
 async fn no_password_or_body_shows_in_debug_output<DB: TestDb>(w: &World<DB>) {

@@ -1,18 +1,20 @@
 //! Opens what the arguments name, without ever repeating a URL.
 
+mod database_url;
+
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use lapin_outbox::sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use lapin_outbox::sqlx::postgres::PgPoolOptions;
 use lapin_outbox::sqlx::sqlite::SqliteConnectOptions;
 use lapin_outbox::sqlx::{ConnectOptions, Connection, Postgres, Sqlite, SqlitePool};
 use lapin_outbox::{Broker, Error, Outbox};
 use tokio::net::TcpListener;
-use tracing::subscriber::NoSubscriber;
 
 use crate::args::{Cli, Command, Target};
+use database_url::bad_url;
 
 /// A mistake in the arguments, which exits with status 2.
 #[derive(Debug, thiserror::Error)]
@@ -30,31 +32,18 @@ pub enum AnyOutbox {
     Sqlite(Outbox<Sqlite>),
 }
 
-fn bad_url(why: impl Display) -> WrongCall {
-    let forms = "postgres://user:password@host/database or sqlite:FILE";
-    WrongCall(format!("bad database URL: {why}; write it like {forms}"))
-}
-
 pub async fn outbox(cli: &Cli) -> Result<AnyOutbox> {
     let url = cli.target.database_url.as_deref();
     let url = url.ok_or(WrongCall::new("give --database-url, or set DATABASE_URL"))?;
     match url.split_once(':') {
-        Some(("postgres" | "postgresql", rest)) => postgres(url, rest, &cli.command).await,
+        Some(("postgres" | "postgresql", _)) => postgres(url, &cli.command).await,
         Some(("sqlite", _)) => sqlite(url, &cli.command).await,
         _ => Err(bad_url("it must start with postgres:// or sqlite:").into()),
     }
 }
 
-async fn postgres(url: &str, rest: &str, command: &Command) -> Result<AnyOutbox> {
-    // Otherwise part of such a password would be read, and printed, as the database's name.
-    let rest = rest.strip_prefix("//").ok_or(bad_url("// is missing"))?;
-    let after_host = rest.split_once(['/', '?', '#']).map_or("", |(_, after)| after);
-    if after_host.split_once('@').is_some_and(|(before, _)| !before.contains('=')) {
-        return Err(bad_url("percent-encode any / ? or # in the password").into());
-    }
-    // sqlx would log the value of any parameter that it does not know, such as `sslpassword`.
-    let options = tracing::subscriber::with_default(NoSubscriber::default(), || url.parse());
-    let options: PgConnectOptions = options.map_err(bad_url)?;
+async fn postgres(url: &str, command: &Command) -> Result<AnyOutbox> {
+    let options = database_url::postgres(url)?;
     if !matches!(command, Command::Migrate { print: true }) {
         // A pool would retry for half a minute, and then hide the cause.
         let connect = tokio::time::timeout(std::time::Duration::from_secs(30), options.connect());
@@ -68,20 +57,17 @@ async fn postgres(url: &str, rest: &str, command: &Command) -> Result<AnyOutbox>
 }
 
 async fn sqlite(url: &str, command: &Command) -> Result<AnyOutbox> {
-    let options: SqliteConnectOptions = url.parse().map_err(|_| bad_url("unknown parameter"))?;
-    let file = options.get_filename().to_owned();
-    let is_plain =
-        url.split_once('?').is_none_or(|(_, query)| ["mode=rw", "mode=rwc"].contains(&query));
-    match command {
-        Command::Migrate { print: true } => {
-            return Ok(AnyOutbox::Sqlite(Outbox::new(SqlitePool::connect_lazy_with(options))));
-        }
-        _ if !is_plain || url.contains(":memory:") => {
-            return Err(bad_url("SQLite must be a writable file, with no parameters").into());
-        }
-        Command::Migrate { print: false } => {}
-        _ => ensure!(file.exists(), "{file:?} does not exist; `lapin-outbox migrate` creates it"),
+    if matches!(command, Command::Migrate { print: true, .. }) {
+        // The URL only chooses the dialect, and this pool is never used.
+        let pool = SqlitePool::connect_lazy_with(SqliteConnectOptions::new());
+        return Ok(AnyOutbox::Sqlite(Outbox::new(pool)));
     }
+    let file = database_url::sqlite(url)?.get_filename().to_owned();
+    let may_create = matches!(command, Command::Migrate { .. });
+    ensure!(
+        may_create || file.exists(),
+        "{file:?} does not exist; `lapin-outbox migrate` creates it"
+    );
     let outbox = Outbox::open_sqlite(&file).await;
     Ok(AnyOutbox::Sqlite(outbox.with_context(|| format!("cannot open {file:?}"))?))
 }
