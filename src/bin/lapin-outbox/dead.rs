@@ -8,14 +8,12 @@ use base64::prelude::BASE64_STANDARD;
 use lapin_outbox::{Database, DeadLetter, DeadLetters, Filter};
 use serde_json::{Value, json};
 
-use crate::args::{Change, DeadCommand};
+use crate::args::DeadCommand;
 use crate::output::{Output, count, name, printable, progress, table, time};
 use crate::status;
 
 /// How many letters a table shows.
 const SHOWN: usize = 100;
-/// The one action that takes discarded letters too.
-const PURGE: &str = "purge";
 
 pub async fn run<DB: Database>(
     letters: DeadLetters<DB>,
@@ -42,31 +40,33 @@ pub async fn run<DB: Database>(
             let replay = async |letters: DeadLetters<DB>, filter| {
                 letters.replay_to(filter, exchange, key).await
             };
-            apply(letters, change, ["replay", "replayed"], out, replay).await
+            let filter = change.selection.filter();
+            apply(letters, filter, change.dry_run, ["replay", "replayed"], out, replay).await
         }
         DeadCommand::Discard(change) => {
             let discard = async |letters: DeadLetters<DB>, filter| letters.discard(filter).await;
-            apply(letters, change, ["discard", "discarded"], out, discard).await
+            let filter = change.selection.filter();
+            apply(letters, filter, change.dry_run, ["discard", "discarded"], out, discard).await
         }
         DeadCommand::Purge(change) => {
             let purge = async |letters: DeadLetters<DB>, filter| letters.purge(filter).await;
-            apply(letters, change, [PURGE, "purged"], out, purge).await
+            let filter = change.selection.filter().with_discarded();
+            apply(letters, filter, change.dry_run, ["purge", "purged"], out, purge).await
         }
     }
 }
 
 async fn apply<DB: Database>(
     letters: DeadLetters<DB>,
-    change: Change,
+    filter: Filter,
+    dry_run: bool,
     [verb, past]: [&str; 2],
     out: Output,
     act: impl AsyncFnOnce(DeadLetters<DB>, Filter) -> Result<u64, lapin_outbox::Error>,
 ) -> Result<()> {
-    let filter = change.selection.filter();
-    let filter = if verb == PURGE { filter.with_discarded() } else { filter };
-    let is_counted = change.dry_run || io::stderr().is_terminal();
+    let is_counted = dry_run || io::stderr().is_terminal();
     let matching = if is_counted { letters.count(filter.clone()).await? } else { 0 };
-    if change.dry_run {
+    if dry_run {
         let text = format!("would {verb} {}", count(matching, "dead letter"));
         return Ok(out.say(text, json!({"matching": matching}))?);
     }
