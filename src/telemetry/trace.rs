@@ -20,17 +20,18 @@ const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 
 /// A span by OpenTelemetry's messaging conventions, for a `Message` or a `Delivery`.
 macro_rules! messaging_span {
-    ($operation:literal, $kind:literal, $target:expr, $message:expr, $($more:tt)*) => {
+    ($operation:literal, $kind:literal, $destination:ident, $message:expr, $($more:tt)*) => {
         tracing::info_span!(
             parent: None,
             $operation,
-            otel.name = format!("{} {}", $operation, $target.escape_debug()),
+            otel.name = format!("{} {}", $operation, $destination.escape_debug()),
             otel.kind = $kind,
             messaging.system = "rabbitmq",
             messaging.operation.name = $operation,
             "messaging.operation.type" = $operation,
-            messaging.destination.name = exchange_name($message.exchange()),
-            messaging.rabbitmq.destination.routing_key = $message.routing_key(),
+            messaging.destination.name = $destination.as_str(),
+            messaging.rabbitmq.destination.routing_key =
+                Some($message.routing_key()).filter(|key| !key.is_empty()),
             messaging.message.id = $message.id(),
             messaging.message.body.size = $message.body().len() as i64,
             $($more)*
@@ -38,8 +39,13 @@ macro_rules! messaging_span {
     };
 }
 
-fn exchange_name(exchange: &str) -> &str {
-    if exchange.is_empty() { "amq.default" } else { exchange }
+/// `EXCHANGE:ROUTING_KEY`, and `:QUEUE` for a consumer, as the conventions for RabbitMQ have it:
+/// without the empty parts, and without a queue that has the routing key as its name.
+fn destination_name(exchange: &str, routing_key: &str, queue: Option<&str>) -> String {
+    let queue = queue.filter(|queue| *queue != routing_key).unwrap_or_default();
+    let parts: Vec<_> =
+        [exchange, routing_key, queue].into_iter().filter(|part| !part.is_empty()).collect();
+    if parts.is_empty() { "amq.default".to_owned() } else { parts.join(":") }
 }
 
 fn is_valid(context: &Context) -> bool {
@@ -53,8 +59,8 @@ pub(crate) fn creating() -> impl Fn(Message) -> Message {
     move |message| {
         let current = current.as_ref().filter(|_| message.header(HEADERS[0]).is_none());
         let Some(current) = current else { return message };
-        let span =
-            messaging_span!("create", "producer", exchange_name(message.exchange()), message,);
+        let destination = destination_name(message.exchange(), message.routing_key(), None);
+        let span = messaging_span!("create", "producer", destination, message,);
         // That fails if the application filters this crate's spans out.
         let own = span.set_parent(current.clone()).ok().map(|()| span.context()).filter(is_valid);
         let mut headers = HashMap::new();
@@ -74,10 +80,11 @@ pub(crate) fn processing<F: Future>(
     let header = |name: &str| Some((name.to_owned(), text_of(delivery.header(name)?)?.to_owned()));
     let headers: HashMap<_, _> = HEADERS.into_iter().filter_map(header).collect();
     let created = TraceContextPropagator::new().extract_with_context(&Context::new(), &headers);
+    let destination = destination_name(delivery.exchange(), delivery.routing_key(), Some(queue));
     let span = messaging_span!(
         "process",
         "consumer",
-        queue,
+        destination,
         delivery,
         messaging.destination.subscription.name = queue
     );
@@ -91,4 +98,17 @@ pub(crate) fn failed(failure: &Failure) {
     let span = Span::current();
     span.set_attribute("error.type", failure.reason.as_str());
     span.set_status(Status::error(failure.detail.clone()));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::destination_name;
+
+    #[test]
+    fn a_destination_name_leaves_out_empty_and_repeated_parts() {
+        assert_eq!(destination_name("", "", None), "amq.default");
+        assert_eq!(destination_name("logs", "", None), "logs");
+        assert_eq!(destination_name("logs", "", Some("audit")), "logs:audit");
+        assert_eq!(destination_name("", "billing", Some("billing")), "billing");
+    }
 }

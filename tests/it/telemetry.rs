@@ -99,8 +99,13 @@ async fn a_trace_follows_its_message_through_delay_retry_and_replay_and_outcomes
     let created = of(SpanKind::Producer).next().unwrap();
     assert_eq!(
         (&*created.name, &*attribute(created, "messaging.message.id")),
-        (&*format!("create {}", w.name), "1")
+        (&*format!("create {}:q", w.name), "1")
     );
+    assert_eq!(attribute(created, "messaging.destination.name"), format!("{}:q", w.name));
+    let first_attempt = of(SpanKind::Consumer).next().unwrap();
+    let destination = format!("{}:q:{}", w.name, w.named("q"));
+    assert_eq!(attribute(first_attempt, "messaging.destination.name"), destination);
+    assert_eq!(first_attempt.name, format!("process {destination}"));
     let processed: Vec<_> = of(SpanKind::Consumer).collect();
     let failed: Vec<_> =
         processed.iter().map(|span| span.status == Status::error("not yet")).collect();
