@@ -2,7 +2,7 @@
 # `scripts/with-services` reads with `docker compose port`.
 services:
   rabbitmq:
-    image: rabbitmq:4-management
+    image: rabbitmq:4.2-management
     ports:
       - "127.0.0.1::5672"
       - "127.0.0.1::15672"
