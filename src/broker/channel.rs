@@ -23,7 +23,8 @@ use super::verdict::{Outgoing, Report, Verdict};
 use crate::message::Message;
 use crate::util::text;
 
-/// A broker that takes longer to open a channel is silent.
+/// If opening a channel takes longer, the connection is taken to be dead. A healthy broker needs
+/// milliseconds, and heartbeats would take longer still to show the fault.
 const OPEN_DEADLINE: Duration = Duration::from_secs(8);
 
 /// A send's number on this channel, the hash of its id, and its message.
@@ -32,40 +33,43 @@ type Ticket = (u64, u64, Arc<Message>);
 enum State {
     Opening(BoxFuture<'static, lapin::Result<Channel>>, Vec<Outgoing>),
     Open(Arc<Channel>),
-    /// Takes nothing new, and waits for what is in flight.
+    /// Accepts no new messages, and waits for the confirms that are outstanding.
     Retired,
 }
 
 pub(super) struct ConfirmChannel {
     state: State,
-    /// Dropping one of these while the channel is in use would swallow another message's return.
+    /// One future for each published message, until its confirm. Never drop one while the channel
+    /// is in use: lapin could attach another message's return to it, and that return would be lost.
     sends: FuturesUnordered<BoxFuture<'static, (Ticket, lapin::Result<Confirmation>)>>,
-    /// The row and send time of each message that has no verdict yet.
+    /// By send number, the sequence number and send time of each message that has no verdict yet.
     in_flight: BTreeMap<u64, (i64, Instant)>,
-    /// A return names its message only by id, so those that share one take turns. Holds the hash of
-    /// each id in flight, and who is next. Two ids with one hash only wait when they need not.
-    turns: HashMap<u64, VecDeque<Outgoing>>,
+    /// A return identifies its message only by id, so messages that share an id are sent one after
+    /// another. Maps the hash of each id in flight to the messages that wait for that id. A hash
+    /// collision only causes a needless wait.
+    same_id: HashMap<u64, VecDeque<Outgoing>>,
     returns: Returns<Ticket>,
     next_number: u64,
-    /// Deadlines count from here at the earliest, so that a slow link is not taken for a stuck one.
+    /// When the oldest message last got its verdict, or the connection was last blocked. Deadlines
+    /// count from here at the earliest, so that a slow connection is not taken for a stuck one.
     last_progress: Instant,
-    alarm: Arc<Alarm>,
+    wake_flag: Arc<WakeFlag>,
 }
 
-/// Remembers that it was woken, and passes that on.
+/// A waker that records each wake, and then wakes the relay's task.
 #[derive(Default)]
-struct Alarm {
-    rang: AtomicBool,
+struct WakeFlag {
+    woken: AtomicBool,
     task: AtomicWaker,
 }
 
-impl Wake for Alarm {
+impl Wake for WakeFlag {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.rang.store(true, SeqCst);
+        self.woken.store(true, SeqCst);
         self.task.wake();
     }
 }
@@ -81,11 +85,11 @@ impl ConfirmChannel {
             state: State::Opening(opening.boxed(), Vec::new()),
             sends: FuturesUnordered::new(),
             in_flight: BTreeMap::new(),
-            turns: HashMap::default(),
+            same_id: HashMap::default(),
             returns: Returns::default(),
             next_number: 0,
             last_progress: Instant::now(),
-            alarm: Arc::default(),
+            wake_flag: Arc::default(),
         }
     }
 
@@ -103,8 +107,8 @@ impl ConfirmChannel {
             State::Opening(_, queued) => queued.push(outgoing),
             State::Retired => reports.push(Report::Verdict(outgoing.seq, Verdict::Lost)),
             State::Open(_) => {
-                let id = self.turns.hasher().hash_one(outgoing.message.id());
-                match self.turns.entry(id) {
+                let id = self.same_id.hasher().hash_one(outgoing.message.id());
+                match self.same_id.entry(id) {
                     Entry::Occupied(turn) => turn.into_mut().push_back(outgoing),
                     Entry::Vacant(turn) => {
                         turn.insert(VecDeque::new());
@@ -123,8 +127,8 @@ impl ConfirmChannel {
         self.in_flight.insert(number, (seq, now));
         self.sends.push(Box::pin(async move {
             let options = BasicPublishOptions { mandatory: message.mandatory, immediate: false };
-            // Awaited where it is made: a future that is moved takes its room twice, and above
-            // 1 KiB the allocator is far slower.
+            // Await this call directly. Storing its future in a variable first would double the size
+            // of the boxed future, and allocations above 1 KiB are far slower.
             let written = channel
                 .basic_publish(
                     message.exchange().into(),
@@ -142,7 +146,7 @@ impl ConfirmChannel {
         }));
     }
 
-    /// Does all that can be done now. Fails if the channel could not be opened.
+    /// Writes queued messages and reports finished ones. Fails if the channel could not be opened.
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
@@ -156,7 +160,7 @@ impl ConfirmChannel {
             queued.into_iter().for_each(|outgoing| self.send(outgoing, now, reports));
             opened?;
         }
-        self.alarm.task.register(cx.waker());
+        self.wake_flag.task.register(cx.waker());
         let sent = self.next_number;
         let mut verdicts = self.read_confirms();
         verdicts.extend(self.returns.end_round(|(.., message)| message.id()));
@@ -169,13 +173,14 @@ impl ConfirmChannel {
         Ok(())
     }
 
-    /// Reads until every confirm that has completed is read, as [`Returns`] needs. `Pending` alone
-    /// does not say that, since `FuturesUnordered` may be yielding; `Pending` with no wake does.
+    /// Reads every confirm that has completed, as [`Returns`] requires. `FuturesUnordered` may
+    /// return `Pending` just to yield, but then it wakes itself. So only `Pending` with no wake
+    /// shows that nothing is left.
     fn read_confirms(&mut self) -> Vec<(Ticket, Verdict)> {
-        let waker = Waker::from(self.alarm.clone());
+        let waker = Waker::from(self.wake_flag.clone());
         let mut verdicts = Vec::new();
         loop {
-            self.alarm.rang.store(false, SeqCst);
+            self.wake_flag.woken.store(false, SeqCst);
             match self.sends.poll_next_unpin(&mut Context::from_waker(&waker)) {
                 Poll::Ready(Some((ticket, Ok(confirmation)))) if ticket.2.mandatory => {
                     let acked = confirmation.is_ack();
@@ -190,7 +195,7 @@ impl ConfirmChannel {
                     verdicts.push((ticket, unreturned_verdict(confirmation.is_ack())));
                 }
                 Poll::Ready(Some((ticket, Err(error)))) => verdicts.push((ticket, (&error).into())),
-                Poll::Pending if self.alarm.rang.load(SeqCst) => {}
+                Poll::Pending if self.wake_flag.woken.load(SeqCst) => {}
                 Poll::Pending | Poll::Ready(None) => return verdicts,
             }
         }
@@ -211,22 +216,23 @@ impl ConfirmChannel {
             }
             reports.push(Report::Verdict(seq, verdict));
         }
-        if let Some(mut waiting) = self.turns.remove(&id)
+        if let Some(mut waiting) = self.same_id.remove(&id)
             && let Some(next) = waiting.pop_front()
         {
-            self.turns.insert(id, waiting);
+            self.same_id.insert(id, waiting);
             self.publish(next, id, now);
         }
     }
 
-    /// Hands back whatever has not been sent.
+    /// Stops accepting messages, and reports those that were never published as lost.
     fn retire(&mut self, reports: &mut Vec<Report>) {
         let queued = match std::mem::replace(&mut self.state, State::Retired) {
             State::Opening(_, queued) => queued,
             State::Open(_) => Vec::new(),
             State::Retired => return,
         };
-        let unsent = queued.into_iter().chain(self.turns.drain().flat_map(|(_, waiting)| waiting));
+        let unsent =
+            queued.into_iter().chain(self.same_id.drain().flat_map(|(_, waiting)| waiting));
         reports.extend(unsent.map(|outgoing| Report::Verdict(outgoing.seq, Verdict::Lost)));
     }
 
@@ -242,7 +248,7 @@ impl ConfirmChannel {
         self.last_progress = now;
     }
 
-    /// Reports what is overdue. Returns false if the channel itself is, in opening.
+    /// Reports overdue confirms. Returns false if opening the channel is overdue.
     pub(super) fn check_deadlines(
         &mut self,
         now: Instant,
@@ -256,11 +262,12 @@ impl ConfirmChannel {
             && now >= oldest.get().1.max(self.last_progress) + confirm_timeout
         {
             let (seq, _) = oldest.remove();
-            // In this order, so that one that shares its id does not wait behind it again.
+            // Retire first, so that the retry goes to a new channel. On this channel it would wait
+            // for the overdue confirm, which has the same message id.
             self.retire(reports);
             reports.push(Report::Verdict(seq, Verdict::Overdue));
         }
-        // A closed channel gives no further confirm that could clear those still in doubt.
+        // No further confirm can come to show whether the remaining messages were returned.
         if self.is_retired() && self.sends.is_empty() {
             self.abandon(&Verdict::Lost, reports);
         }

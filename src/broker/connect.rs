@@ -4,42 +4,60 @@ use std::net::Shutdown;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use async_rs::Runtime;
 use backon::{BackoffBuilder, ExponentialBuilder};
+use lapin::protocol::constants::REPLY_SUCCESS;
 use lapin::tcp::OwnedTLSConfig;
 use lapin::uri::{AMQPScheme, AMQPUri};
-use lapin::{AsyncTcpStream, Connection, ConnectionProperties};
+use lapin::{AsyncTcpStream, Connection, ConnectionProperties, ErrorKind};
 use parking_lot::Mutex;
 use socket2::SockRef;
 
-use super::declare::declare;
+use super::unreadable::{self, FilteredStream, Replaced};
 use super::{Broker, Source, address};
 use crate::error::BoxError;
-use crate::topology::Topology;
 use crate::util::text;
 use crate::util::user_code::guarded;
 
-/// For a connect, it covers the AMQP handshake too, which lapin's own timeout leaves out.
-const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
-/// A connection that lasted this long was not flapping.
-pub(super) const STEADY: Duration = Duration::from_secs(5);
-/// How long the broker has to answer a goodbye.
-const GOODBYE: Duration = Duration::from_secs(1);
+/// How long the broker has to answer a request; lapin sets no limit. For a connect, this covers the
+/// AMQP handshake too.
+pub(super) const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
+/// How long the broker has to answer `connection.close`. Short, because a shutdown waits for it.
+const CLOSE_DEADLINE: Duration = Duration::from_secs(1);
+
+/// AMQP reply code: the broker is shutting down, or an operator closed the connection.
+pub(super) const CONNECTION_FORCED: u16 = 320;
+/// AMQP reply code: the user lacks a permission.
+pub(super) const ACCESS_REFUSED: u16 = 403;
+/// AMQP reply code: there is no such exchange or queue.
+pub(super) const NOT_FOUND: u16 = 404;
+/// AMQP reply code: an argument is invalid, or differs from what exists.
+pub(super) const PRECONDITION_FAILED: u16 = 406;
 
 /// A connection that ends when it is dropped.
-pub(crate) struct Connected {
-    pub(crate) connection: Connection,
+pub(super) struct Connected {
+    pub(super) connection: Connection,
+    /// Always empty for [`Broker::connect_with`], whose bytes this crate never sees.
+    pub(super) replaced: Replaced,
     _socket: Arc<Socket>,
 }
 
 impl Connected {
-    /// Says goodbye, so that the broker reads all that was sent. Dropping it just hangs up.
-    pub(super) async fn close(&self) {
-        let _ = tokio::time::timeout(GOODBYE, self.connection.close(200, "shut down".into())).await;
+    /// Closes with AMQP's handshake, and returns whether the broker answered. If so, the broker has
+    /// read all that was sent. Dropping the connection instead only closes the socket.
+    pub(super) async fn close(&self) -> bool {
+        let closing = self.connection.close(REPLY_SUCCESS, "shut down".into());
+        matches!(tokio::time::timeout(CLOSE_DEADLINE, closing).await, Ok(Ok(())))
+    }
+
+    pub(super) fn virtual_host(&self) -> String {
+        self.connection.status().vhost().to_string()
     }
 }
 
-/// A second handle on a connection's socket. lapin has no abort: a connection dropped while the
-/// broker is silent or blocked would keep its thread, and send its queued messages much later.
+/// A second handle on a connection's socket, which shuts the socket down when dropped. lapin has no
+/// abort: a connection dropped while the broker is silent or blocked would keep its thread, and
+/// send its queued messages much later.
 #[derive(Default)]
 struct Socket(Mutex<Option<socket2::Socket>>);
 
@@ -51,61 +69,30 @@ impl Drop for Socket {
     }
 }
 
-/// Connects again and again, to each URL in turn, and waits longer while that does not help.
-pub(crate) struct Dialer {
-    broker: Broker,
-    topology: Arc<Topology>,
-    next_url: usize,
-    /// Tries since a connection last proved itself.
-    tries: usize,
-}
-
-impl Dialer {
-    pub(crate) fn new(broker: Broker, topology: Arc<Topology>) -> Self {
-        Self { broker, topology, next_url: 0, tries: 0 }
-    }
-
-    /// The last connection did some good, so the next try need not wait.
-    pub(crate) fn reset(&mut self) {
-        self.tries = 0;
-    }
-
-    /// The next try, which also declares the topology. It fails with a line fit for logs and health.
-    pub(crate) fn dial(&mut self) -> impl Future<Output = Result<Connected, String>> + use<> {
-        let backoff = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(50))
-            .with_max_delay(Duration::from_secs(2))
-            .with_jitter()
-            .without_max_times();
-        let wait = self.tries.checked_sub(1).and_then(|tries| backoff.build().nth(tries.min(16)));
-        let (source, topology, first) =
-            (self.broker.0.clone(), self.topology.clone(), self.next_url);
-        self.tries += 1;
-        self.next_url += 1;
-        async move {
-            if let Some(wait) = wait {
-                tokio::time::sleep(wait).await;
-            }
-            let connected = connect(source, first).await?;
-            if let Err(error) = declare(&connected.connection, &topology).await {
-                connected.close().await;
-                return Err(text::clean(error));
-            }
-            Ok(connected)
-        }
+/// Waits before asking the broker again, after this many failures in a row.
+pub(super) async fn back_off(failures: usize) {
+    // From 50 ms, so that a blip costs little, to 2 s, so that a recovery is soon noticed.
+    let backoff = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(50))
+        .with_max_delay(Duration::from_secs(2))
+        .with_jitter()
+        .without_max_times();
+    // The delay is at its cap well before the 16th step, so further steps need not be computed.
+    if let Some(wait) = failures.checked_sub(1).and_then(|step| backoff.build().nth(step.min(16))) {
+        tokio::time::sleep(wait).await;
     }
 }
 
-/// Tries each URL once, beginning with number `first`.
-async fn connect(source: Source, first: usize) -> Result<Connected, String> {
-    match source {
+/// Tries each URL once, beginning with number `first_url`. The error is fit for logs and health.
+pub(super) async fn connect(broker: &Broker, first_url: usize) -> Result<Connected, String> {
+    match &broker.0 {
         Source::Custom(connect) => {
             let connection = answer(async { connect().await }).await?;
-            Ok(Connected { connection, _socket: Arc::default() })
+            Ok(Connected { connection, replaced: Replaced::default(), _socket: Arc::default() })
         }
         Source::Urls(uris, tls) => {
             let mut failures = Vec::new();
-            for uri in uris.iter().cycle().skip(first % uris.len()).take(uris.len()) {
+            for uri in uris.iter().cycle().skip(first_url % uris.len()).take(uris.len()) {
                 match answer(open(uri.clone(), tls.clone())).await {
                     Ok(connected) => return Ok(connected),
                     Err(why) => failures.push(format!("{}: {why}", address(uri))),
@@ -117,33 +104,54 @@ async fn connect(source: Source, first: usize) -> Result<Connected, String> {
     }
 }
 
-/// The broker's answer to `call`, in time, or a line that says why there is none.
+/// The broker's answer to `call`, within the deadline, or a line that says why there is none.
 pub(super) async fn answer<T, E: std::fmt::Display>(
     call: impl Future<Output = Result<T, E>>,
 ) -> Result<T, String> {
     guarded(ANSWER_DEADLINE, call).await.map_err(text::clean)?.map_err(text::clean)
 }
 
+/// The reply code and text with which the broker refused a request. `None` if the request failed
+/// for a reason that has nothing to do with the request, such as a lost connection.
+pub(super) fn refusal(error: &lapin::Error) -> Option<(u16, &str)> {
+    let ErrorKind::ProtocolError(cause) = error.kind() else { return None };
+    (cause.get_id() != CONNECTION_FORCED).then(|| (cause.get_id(), cause.get_message().as_str()))
+}
+
+/// Whether the broker refused a request with this reply code.
+pub(super) fn refused_with(code: u16, error: &lapin::Error) -> bool {
+    refusal(error).is_some_and(|(refused, _)| refused == code)
+}
+
+/// Whether the broker refused a request because of this argument.
+pub(super) fn refused_argument(name: &str, error: &lapin::Error) -> bool {
+    let named = |said: &str| said.contains(&format!("arg '{name}'"));
+    refusal(error).is_some_and(|(code, said)| code == PRECONDITION_FAILED && named(said))
+}
+
 async fn open(uri: AMQPUri, tls: Arc<OwnedTLSConfig>) -> Result<Connected, BoxError> {
-    let socket = Arc::<Socket>::default();
-    let slot = Arc::downgrade(&socket);
+    let (socket, replaced) = (Arc::<Socket>::default(), Replaced::default());
+    let (slot, for_filter) = (Arc::downgrade(&socket), replaced.clone());
     let properties = ConnectionProperties::default().with_connection_name("lapin-outbox".into());
+    let runtime = Runtime::tokio_current();
     let connection = Connection::connector(
         uri,
-        lapin::runtime::default_runtime()?,
-        async move |uri, runtime| {
+        unreadable::runtime(),
+        async move |uri, _| {
             let host = &uri.authority.host;
             let address = runtime.to_socket_addrs((host.clone(), uri.authority.port));
             let stream = AsyncTcpStream::connect(&runtime, address).await?;
             if let (AsyncTcpStream::Plain(tcp), Some(socket)) = (&stream, Weak::upgrade(&slot)) {
                 *socket.0.lock() = Some(SockRef::from(tcp.get_ref()).try_clone()?);
             }
-            Ok(match uri.scheme {
+            let transport = match uri.scheme {
                 AMQPScheme::AMQP => stream,
                 AMQPScheme::AMQPS => stream.into_tls(host, OwnedTLSConfig::as_ref(&tls)).await?,
-            })
+            };
+            // `Plain` means only that lapin adds no TLS of its own on top.
+            Ok(AsyncTcpStream::Plain(FilteredStream::new(transport, for_filter.clone())))
         },
         properties,
     );
-    Ok(Connected { connection: connection.await?, _socket: socket })
+    Ok(Connected { connection: connection.await?, replaced, _socket: socket })
 }

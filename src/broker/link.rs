@@ -1,4 +1,4 @@
-//! A supervised connection: reconnects by itself, and shares its channels out among messages.
+//! A supervised connection: reconnects by itself, and chooses a channel for each message.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -11,18 +11,22 @@ use tokio::time::Instant;
 
 use super::Broker;
 use super::channel::ConfirmChannel;
-use super::connect::{Connected, Dialer, STEADY};
-use super::verdict::{Outgoing, Report, Verdict};
-use crate::message::wire;
+use super::connect::Connected;
+use super::declarer::Declarer;
+use super::dialer::{Dialed, Dialer, STEADY};
+use super::replay::ReplayRouter;
+use super::verdict::{Outgoing, Report, Undeclared, Verdict};
 use crate::model::failure::Reason;
 use crate::model::health::BrokerState;
 use crate::topology::Topology;
 use crate::util::text;
 
-/// lapin marks a connection as closed a moment before it says why.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+/// How long to wait for the error that explains a closed connection. lapin marks a connection as
+/// closed a moment before it reports the error.
+const CLOSE_REASON_WAIT: Duration = Duration::from_millis(200);
 
-/// Must be polled several times a second, which is also what drives its deadlines.
+/// The relay's connection. It has no timer for confirms: poll it several times a second, so that
+/// overdue confirms are noticed.
 pub(crate) struct Link {
     dialer: Dialer,
     confirm_timeout: Duration,
@@ -32,17 +36,24 @@ pub(crate) struct Link {
 }
 
 enum Phase {
-    Dialing(BoxFuture<'static, Result<Connected, String>>),
+    Dialing(BoxFuture<'static, Result<Dialed, String>>),
     Up(Box<Session>),
 }
 
+/// One connection and its channels.
 struct Session {
     connected: Arc<Connected>,
     events: BoxStream<'static, lapin::Event>,
-    /// The pipelined channel.
+    /// The channel for every message that need not be sent alone.
     main: ConfirmChannel,
-    /// Channels for one message at a time, and retired ones.
+    /// Channels for messages that are sent alone, and retired channels that still await confirms.
     others: Vec<ConfirmChannel>,
+    replays: ReplayRouter,
+    /// The parts of the topology that are missing, as last reported.
+    undeclared: Vec<Undeclared>,
+    /// Yields a new list after each attempt to declare those parts.
+    declaring: BoxStream<'static, Vec<Undeclared>>,
+    /// Why the broker has blocked the connection, while it has.
     blocked: Option<String>,
     opened_at: Instant,
     closed_at: Option<Instant>,
@@ -69,6 +80,10 @@ impl Link {
     /// Writes what was sent, and yields what has happened since the last call.
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Vec<Report>> {
         while let Some(state) = self.step(cx) {
+            if let (Phase::Up(session), BrokerState::Connected) = (&self.phase, &state) {
+                self.reports.push(Report::VirtualHost(session.connected.virtual_host()));
+                self.reports.push(Report::Undeclared(session.undeclared.clone()));
+            }
             self.state = state.clone();
             self.reports.push(Report::State(state));
         }
@@ -83,8 +98,8 @@ impl Link {
         let (phase, state) = match &mut self.phase {
             Phase::Dialing(dialing) => match dialing.poll_unpin(cx) {
                 Poll::Pending => return None,
-                Poll::Ready(Ok(connected)) => {
-                    (Phase::Up(Box::new(Session::new(connected))), BrokerState::Connected)
+                Poll::Ready(Ok((connected, declarer))) => {
+                    (Phase::Up(Box::new(Session::new(connected, declarer))), BrokerState::Connected)
                 }
                 Poll::Ready(Err(why)) => {
                     (Phase::Dialing(self.dialer.dial().boxed()), BrokerState::Down(why))
@@ -105,6 +120,7 @@ impl Link {
                 for channel in session.others.iter_mut().chain([&mut session.main]) {
                     channel.abandon(&verdict, &mut self.reports);
                 }
+                session.replays.abandon(&mut self.reports);
                 self.reports.push(Report::Disconnected(why));
                 (Phase::Dialing(self.dialer.dial().boxed()), BrokerState::Connecting)
             }
@@ -113,7 +129,8 @@ impl Link {
         Some(state)
     }
 
-    /// Says goodbye if the broker is listening. Dropping the link, or this future, just hangs up.
+    /// Closes with AMQP's handshake, unless the connection is blocked or down. Dropping the link,
+    /// or this future, only closes the socket.
     pub(crate) async fn close(self) {
         if let Phase::Up(session) = self.phase
             && session.state() == BrokerState::Connected
@@ -124,13 +141,15 @@ impl Link {
 }
 
 impl Session {
-    fn new(connected: Connected) -> Self {
-        let connected = Arc::new(connected);
+    fn new(connected: Arc<Connected>, declarer: Declarer) -> Self {
         Self {
             events: connected.connection.events_listener().boxed(),
             main: ConfirmChannel::open(connected.clone()),
             others: Vec::new(),
-            // Read after subscribing, so that a block in between is not missed.
+            replays: ReplayRouter::new(connected.clone()),
+            undeclared: declarer.undeclared(),
+            declaring: declarer.keep_retrying(),
+            // Read after subscribing to events, so that a block in between is not missed.
             blocked: connected.connection.status().blocked().then(|| "an alarm".to_owned()),
             opened_at: Instant::now(),
             closed_at: None,
@@ -147,9 +166,15 @@ impl Session {
         }
     }
 
-    fn send(&mut self, outgoing: Outgoing, now: Instant, reports: &mut Vec<Report>) {
-        let frame_max = self.connected.connection.configuration().frame_max() as usize;
-        if let Err(flaw) = wire::fit(outgoing.properties_size, outgoing.message.id(), frame_max) {
+    fn send(&mut self, mut outgoing: Outgoing, now: Instant, reports: &mut Vec<Report>) {
+        outgoing.never_retry_direct_reply();
+        if let Some(outgoing) = self.replays.route(outgoing, now) {
+            self.publish(outgoing, now, reports);
+        }
+    }
+
+    fn publish(&mut self, outgoing: Outgoing, now: Instant, reports: &mut Vec<Report>) {
+        if let Err(flaw) = outgoing.fit(&self.connected.connection) {
             let verdict = Verdict::Failed(Reason::Invalid, flaw.to_string());
             return reports.push(Report::Verdict(outgoing.seq, verdict));
         }
@@ -172,6 +197,15 @@ impl Session {
     ) -> Option<Ending> {
         let (was_blocked, seen) = (self.blocked.is_some(), reports.len());
         self.read_events(cx);
+        while let Poll::Ready(Some(undeclared)) = self.declaring.poll_next_unpin(cx) {
+            if undeclared != self.undeclared {
+                reports.push(Report::Undeclared(undeclared.clone()));
+                self.undeclared = undeclared;
+            }
+        }
+        for replay in self.replays.poll(cx, reports) {
+            self.publish(replay, Instant::now(), reports);
+        }
         let mut trouble = None;
         for channel in self.others.iter_mut().chain([&mut self.main]) {
             if let Err(error) = channel.poll(cx, reports) {
@@ -185,14 +219,15 @@ impl Session {
                 trouble = Some("the broker has stopped answering".to_owned());
             }
         }
-        // lapin fails the sends a moment before its status changes. Nothing may be sent meanwhile.
+        // lapin fails the pending sends a moment before the connection's status changes. Treat the
+        // connection as closed from the first such failure, so that nothing more is sent on it.
         let told = |report| matches!(report, &Report::Verdict(_, Verdict::ConnectionClosed(_)));
         let closing = self.closed_at.is_some() || reports[seen..].iter().any(told);
         if closing || !self.connected.connection.status().connected() {
             let closed_at = *self.closed_at.get_or_insert_with(Instant::now);
             return match &self.error {
                 Some(error) => Some((text::clean(error), error.into())),
-                None if closed_at.elapsed() < LAST_WORDS => None,
+                None if closed_at.elapsed() < CLOSE_REASON_WAIT => None,
                 None => Some(("the connection closed".to_owned(), Verdict::Lost)),
             };
         }

@@ -3,11 +3,16 @@
 mod channel;
 mod connect;
 mod declare;
+mod declarer;
+mod dialer;
 pub(crate) mod link;
+mod replay;
 mod returns;
+mod stream_offset;
 pub(crate) mod subscription;
 #[cfg(feature = "rustls")]
 mod tls;
+mod unreadable;
 pub(crate) mod verdict;
 
 use std::fmt;
@@ -63,6 +68,9 @@ impl Broker {
     /// Ask for a heartbeat of about 10 s, and leave lapin's auto-recovery off. lapin cannot abort
     /// a connection, so one made this way keeps its thread for as long as a silent or blocked
     /// broker keeps the socket open.
+    ///
+    /// A message that lapin cannot parse closes such a connection, and so cannot be made a dead
+    /// letter. Prefer [`url`](Self::url) for consuming what other clients publish.
     ///
     /// ```
     /// use lapin_outbox::Broker;

@@ -2,14 +2,17 @@
 //!
 //! lapin keeps returns in one queue, and gives the front one to whichever mandatory message is
 //! confirmed next. So a returned message can get a clean ack, and a routed one can carry a return.
-//! A return is therefore filed under its own message's id, and an ack with no return of its own is
-//! believed only once that return cannot still be in lapin's queue. Two facts say when:
+//! A return is therefore filed under its own message's id. An ack with no filed return is believed
+//! only once the message is *cleared*: its return cannot still be in lapin's queue. Two facts show
+//! that:
 //!
-//! - A confirm that carries nothing found the queue empty. That clears it and all before it.
-//! - Each return still queued for a confirmed message means that one was handed out early, before
-//!   its own message's confirm. When no such early return is outstanding, all are cleared.
+//! - A confirm that carries no return found lapin's queue empty. That clears the confirm's own
+//!   message, and every message that was confirmed before it.
+//! - A confirmed message's return can still be queued only if its confirm took the return of a
+//!   message that is not confirmed yet. So when no filed return awaits its confirm, all are cleared.
 //!
-//! Both need every confirm up to some point to have been read, so verdicts are given by rounds.
+//! Both facts need every confirm up to some point to have been read. So verdicts are given in
+//! rounds, and a round reads all the confirms that have completed.
 
 use std::collections::HashMap;
 
@@ -20,13 +23,16 @@ use crate::model::failure::Reason;
 pub(super) struct Returns<T> {
     /// What the broker said, by the id of the message that it returned.
     filed: HashMap<String, String>,
+    /// Confirms that have been read but have no verdict yet.
     waiting: Vec<Confirm<T>>,
 }
 
 struct Confirm<T> {
     token: T,
     acked: bool,
+    /// Whether this confirm carried no return.
     cleared: bool,
+    /// Whether this confirm was read before the current round.
     earlier_round: bool,
 }
 
@@ -50,7 +56,7 @@ impl<T> Returns<T> {
 
     /// Ends a round. Every confirm that completed before one that was read must have been read.
     pub(super) fn end_round(&mut self, id: impl Fn(&T) -> &str) -> Vec<(T, Verdict)> {
-        // Within a round the order is unknown, but it all came after the rounds before.
+        // The order of confirms within a round is unknown, but all came after earlier rounds.
         let queue_was_empty = self.waiting.iter().any(|confirm| confirm.cleared);
         let mut verdicts = Vec::with_capacity(self.waiting.len());
         let mut unreturned = Vec::new();
@@ -75,6 +81,7 @@ impl<T> Returns<T> {
     }
 }
 
+/// The verdict for a message that is known not to have been returned.
 pub(super) fn unreturned_verdict(acked: bool) -> Verdict {
     if acked {
         return Verdict::Confirmed;

@@ -43,7 +43,7 @@ impl Broker {
         self.with_tls(|tls| tls.identity = Some(identity))
     }
 
-    /// Someone who gives certificates must not end up sending in the clear.
+    /// Refuses any `amqp://` URL, so that a caller who gives certificates never sends plain text.
     fn with_tls(mut self, change: impl FnOnce(&mut OwnedTLSConfig)) -> Result<Self, ConfigError> {
         match &mut self.0 {
             Source::Urls(uris, tls) if uris.iter().all(|uri| uri.scheme == AMQPScheme::AMQPS) => {

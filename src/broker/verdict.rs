@@ -2,20 +2,46 @@
 
 use std::sync::Arc;
 
-use lapin::ErrorKind;
+use lapin::{Connection, ErrorKind};
 
-use crate::message::Message;
+use super::connect::{ACCESS_REFUSED, CONNECTION_FORCED, NOT_FOUND, PRECONDITION_FAILED};
+use crate::error::InvalidMessage;
+use crate::message::{Message, wire};
 use crate::model::failure::Reason;
-use crate::model::health::BrokerState;
+use crate::model::health::{BrokerState, HeldBack};
 use crate::util::text;
+
+/// The default exchange hands a message with such a routing key straight to a waiting requester.
+pub(super) const DIRECT_REPLY_PREFIX: &str = "amq.rabbitmq.reply-to.";
+/// AMQP reply code: the body is over the broker's limit.
+const CONTENT_TOO_LARGE: u16 = 311;
 
 /// A message to send. It gets exactly one [`Verdict`].
 pub(crate) struct Outgoing {
     pub(crate) seq: i64,
     pub(crate) message: Arc<Message>,
     pub(crate) properties_size: usize,
-    /// On a channel with nothing else in flight, so that an error names its culprit.
+    /// Send it on a channel with nothing else in flight, so that a channel error can only be about
+    /// this message.
     pub(crate) alone: bool,
+}
+
+impl Outgoing {
+    /// Checks that the properties fit one frame. Larger ones would close the connection.
+    pub(super) fn fit(&self, connection: &Connection) -> Result<(), InvalidMessage> {
+        let frame_max = connection.configuration().frame_max() as usize;
+        wire::fit(self.properties_size, self.message.id(), frame_max)
+    }
+
+    /// Clears `mandatory` on a direct reply. Before 4.2, RabbitMQ returns such a reply even when it
+    /// has delivered it. From 4.2, a return means that the requester has gone for good. In neither
+    /// case can a retry help.
+    pub(super) fn never_retry_direct_reply(&mut self) {
+        let to = &self.message.destination;
+        if to.exchange.is_empty() && to.routing_key.starts_with(DIRECT_REPLY_PREFIX) {
+            Arc::make_mut(&mut self.message).mandatory = false;
+        }
+    }
 }
 
 /// How one send ended.
@@ -23,7 +49,7 @@ pub(crate) struct Outgoing {
 pub(crate) enum Verdict {
     /// Acked, and certainly not returned.
     Confirmed,
-    /// This very message was returned or nacked, or cannot be sent.
+    /// This message, and no other, was returned or nacked, or cannot be sent.
     Failed(Reason, String),
     /// The broker closed the channel, over this message or another on it.
     ChannelClosed(Reason, String),
@@ -31,17 +57,34 @@ pub(crate) enum Verdict {
     ConnectionClosed(String),
     /// No confirm came in time.
     Overdue,
-    /// No fault of any message: it may or may not have arrived.
+    /// The message may or may not have arrived, and no message is to blame.
     Lost,
 }
 
+/// A part of the topology that could not be declared. The link keeps retrying it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Undeclared {
+    /// Names the exchange, queue or binding, and quotes the broker.
+    pub(crate) why: String,
+    /// The destinations that feed this part. A message sent to one of them could miss a queue.
+    pub(crate) waiting: Vec<HeldBack>,
+}
+
+/// What a link tells the relay.
 pub(crate) enum Report {
+    /// The verdict for the message with this sequence number.
     Verdict(i64, Verdict),
     /// How long a confirm took.
     Took(std::time::Duration),
     State(BrokerState),
     /// A connection ended, for this reason.
     Disconnected(String),
+    /// The connection's virtual host. Comes before each `State(Connected)`.
+    #[allow(dead_code)] // Temporary: for the relay.
+    VirtualHost(String),
+    /// All that is undeclared now. Comes before each `State(Connected)`, and at each change.
+    #[allow(dead_code)] // Temporary: for the relay.
+    Undeclared(Vec<Undeclared>),
 }
 
 impl From<&lapin::Error> for Verdict {
@@ -49,11 +92,10 @@ impl From<&lapin::Error> for Verdict {
         let ErrorKind::ProtocolError(cause) = error.kind() else { return Self::Lost };
         let detail = text::clean(format_args!("{} {}", cause.get_id(), cause.get_message()));
         match cause.get_id() {
-            404 => Self::ChannelClosed(Reason::ExchangeNotFound, detail),
-            403 => Self::ChannelClosed(Reason::AccessRefused, detail),
-            311 | 406 => Self::ChannelClosed(Reason::Invalid, detail),
-            // Shutting down, or closed by an operator.
-            320 => Self::Lost,
+            NOT_FOUND => Self::ChannelClosed(Reason::ExchangeNotFound, detail),
+            ACCESS_REFUSED => Self::ChannelClosed(Reason::AccessRefused, detail),
+            CONTENT_TOO_LARGE | PRECONDITION_FAILED => Self::ChannelClosed(Reason::Invalid, detail),
+            CONNECTION_FORCED => Self::Lost,
             _ if error.is_amqp_soft_error() => Self::ChannelClosed(Reason::BrokerError, detail),
             _ => Self::ConnectionClosed(detail),
         }

@@ -11,9 +11,9 @@ use tokio::time::timeout;
 
 use super::death;
 use crate::broker::Broker;
-use crate::broker::subscription::{Ack, Feed, Subscriber, Subscription};
+use crate::broker::subscription::{Ack, Feed, SubscribeOptions, Subscriber, Subscription};
 use crate::error::Error;
-use crate::message::Destination;
+use crate::message::{Checked, Destination};
 use crate::model::delivery::Received;
 use crate::outbox::Outbox;
 use crate::store::settle::Write;
@@ -33,7 +33,8 @@ const BATCH_BYTES: usize = 4 << 20;
 /// message twice, but loses none.
 ///
 /// A message that died in a queue is replayed to that queue alone. One that was unrouted is
-/// replayed to its exchange and routing key.
+/// replayed to its exchange and routing key. Any other has no known destination, and needs
+/// [`replay_to`](crate::DeadLetters::replay_to).
 ///
 /// ```
 /// # use lapin_outbox::*;
@@ -58,7 +59,8 @@ impl<DB: Database> Archiver<DB> {
         Self { outbox, feed: Feed::new(broker, queue.into(), 500), archived, log, meter }
     }
 
-    /// What to declare on every connect.
+    /// What to declare on every connect. It also tells the archiver whether an alternate exchange
+    /// of your own feeds the queue, in which case the messages there are `unroutable`.
     #[must_use]
     pub fn with_topology(mut self, topology: Topology) -> Self {
         self.feed.topology = Arc::new(topology);
@@ -112,9 +114,13 @@ impl<DB: Database> Archiver<DB> {
         // Each run that took messages only to give them back would bring them nearer to their
         // queue's delivery limit.
         let (routed, (properties, body)) = (Destination::new("", ""), Default::default());
-        let sample = death::letter(Received { routed, properties, body }, &self.feed.queue);
+        let sample = self.letter(Received { routed, properties, body, unreadable: None });
         self.outbox.store.try_adopting(&[sample]).await?;
         self.session(&mut subscriber, Until::Empty).await
+    }
+
+    fn letter(&self, received: Received) -> (Checked, Write) {
+        death::letter(received, &self.feed.queue, &self.feed.topology)
     }
 
     async fn prepare(&self) -> Result<Subscriber, Error> {
@@ -125,7 +131,9 @@ impl<DB: Database> Archiver<DB> {
 
     async fn session(&self, subscriber: &mut Subscriber, until: Until<'_>) -> Result<(), Error> {
         let mut subscription = tokio::select! {
-            subscribed = subscriber.subscribe() => subscribed.map_err(Error::Broker)?,
+            subscribed = subscriber.subscribe(SubscribeOptions::default()) => {
+                subscribed.map_err(Error::Broker)?
+            }
             () = until.stopped() => return Ok(()),
         };
         let outcome = async {
@@ -147,14 +155,14 @@ impl<DB: Database> Archiver<DB> {
         until: Until<'_>,
     ) -> Result<(), Error> {
         let (mut bytes, mut rows, mut last) = (first.0.body.len(), Vec::new(), first.1);
-        rows.push(death::letter(first.0, &self.feed.queue));
+        rows.push(self.letter(first.0));
         let mut ended = Ok(());
         while bytes < BATCH_BYTES
             && let Some(next) = subscription.next().now_or_never()
-            && let Ok((received, ack)) = next.map_err(|why| ended = Err(Error::Broker(why)))
+            && let Ok((received, ack)) = next.map_err(|end| ended = Err(Error::Broker(end.into())))
         {
             (bytes, last) = (bytes + received.body.len(), ack);
-            rows.push(death::letter(received, &self.feed.queue));
+            rows.push(self.letter(received));
         }
         let adopt = || self.outbox.store.adopt(&rows);
         if matches!(until, Until::Empty) {
@@ -198,17 +206,17 @@ impl Until<'_> {
             return tokio::select! {
                 biased;
                 () = self.stopped() => Ok(None),
-                next = subscription.next() => next.map(Some),
+                next = subscription.next() => Ok(Some(next?)),
             };
         }
         let mut empty_answers = 0;
         while empty_answers < 2 {
             if let Ok(next) = timeout(QUIET, subscription.next()).await {
-                return next.map(Some);
+                return Ok(Some(next?));
             }
             empty_answers = if subscription.depth().await? == 0 { empty_answers + 1 } else { 0 };
         }
-        subscription.next().now_or_never().transpose()
+        Ok(subscription.next().now_or_never().transpose()?)
     }
 }
 

@@ -1,13 +1,15 @@
-//! Reads why and where a message died from the headers that RabbitMQ adds.
+//! Makes the dead letter for a received message, using the headers in which RabbitMQ records why and
+//! where the message died.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use lapin::types::{AMQPValue, FieldTable};
 
-use crate::message::{Checked, Destination, count_of, text_of};
-use crate::model::delivery::{Delivery, Received};
+use crate::message::{Checked, Destination, count_of, text_of, wire};
+use crate::model::delivery::{Delivery, Received, Unreadable};
 use crate::model::failure::{Failure, History, Reason};
 use crate::store::settle::{Failed, Write};
+use crate::topology::Topology;
 use crate::util::text;
 
 struct Death {
@@ -57,11 +59,24 @@ impl Death {
     }
 }
 
-/// The dead letter for a message from the queue `archive`.
-pub(super) fn letter(mut received: Received, archive: &str) -> (Checked, Write) {
-    // In the standard net for unrouted messages, an `x-death` is left over from an earlier journey.
-    let headers =
-        received.properties.headers().as_ref().filter(|_| !archive.ends_with(".unrouted"));
+/// Why a message is a dead letter.
+struct Cause {
+    reason: Reason,
+    detail: String,
+    at: Option<SystemTime>,
+}
+
+/// The dead letter for a message, readable or not, that an archiver took from the queue `archive`.
+/// `topology` shows whether an alternate exchange feeds that queue.
+pub(super) fn letter(
+    mut received: Received,
+    archive: &str,
+    topology: &Topology,
+) -> (Checked, Write) {
+    let unreadable = received.unreadable.take();
+    let unrouted = topology.is_unrouted(&received.routed.exchange, archive);
+    // On a message that was unrouted, an `x-death` is left over from an earlier journey.
+    let headers = received.properties.headers().as_ref().filter(|_| !unrouted);
     let has_record = headers.is_some_and(|headers| headers.contains_key("x-death"));
     let mut death = headers.and_then(Death::latest);
     if let Some(routed) = death.as_mut().and_then(|death| death.routed.take()) {
@@ -74,21 +89,57 @@ pub(super) fn letter(mut received: Received, archive: &str) -> (Checked, Write) 
             let what = format!("died in {queue:?}{}", again.unwrap_or_default());
             (delivery.copy_for(&queue, None), reason, what, at)
         }
-        None if has_record => {
-            (delivery.copy_as_published(), Reason::Other, "its x-death is malformed".into(), None)
-        }
-        None => {
+        None if unrouted => {
             (delivery.copy_as_published(), Reason::Unroutable, "no binding matched".into(), None)
         }
+        // Sending the message as it was published would only put it back in `archive`.
+        None => {
+            let (reason, record) =
+                if has_record { (Reason::Other, "a malformed") } else { (Reason::Archived, "no") };
+            let (exchange, key) = (delivery.exchange(), delivery.routing_key());
+            let what =
+                format!("published to {exchange:?} with key {key:?}, and has {record} x-death");
+            (delivery.copy_with_no_destination(), reason, what, None)
+        }
     };
+    let cause = Cause { reason, detail: format!("{what}; archived from {archive:?}"), at };
+    bury(delivery, copy, cause, unreadable)
+}
+
+/// The `invalid` dead letter for a message from `queue` that lapin could not parse. The letter is
+/// addressed to `queue`.
+pub(super) fn unreadable_letter(mut received: Received, queue: &str) -> (Checked, Write) {
+    let unreadable = received.unreadable.take();
+    let delivery = Delivery::new(received);
+    let copy = delivery.copy_for(queue, None);
+    let cause =
+        Cause { reason: Reason::Invalid, detail: format!("taken from {queue:?}"), at: None };
+    bury(delivery, copy, cause, unreadable)
+}
+
+/// Adds `cause` to the delivery's history. Being unreadable outranks any other reason.
+fn bury(
+    delivery: Delivery,
+    mut copy: Checked,
+    mut cause: Cause,
+    unreadable: Option<Unreadable>,
+) -> (Checked, Write) {
+    if let Some(Unreadable { properties, detail }) = unreadable {
+        (cause.reason, cause.detail) = (Reason::Invalid, format!("{detail}; {}", cause.detail));
+        // If only the exchange or routing key was unreadable, the copy has all of the properties
+        // and is safe to replay. The raw bytes could hold a `CC` that sends it to other queues.
+        if wire::decode(&properties).is_none() {
+            copy.properties = properties;
+        }
+    }
     let (attempts, destination) = (delivery.attempt(), copy.message.destination.clone());
     let mut history: History = delivery.history;
     history.push(Failure {
-        reason,
-        detail: text::clean(format_args!("{what}; archived from {archive:?}")),
+        reason: cause.reason,
+        detail: text::clean(cause.detail),
         attempt: attempts,
         destination: destination.clone(),
-        at: at.unwrap_or_else(SystemTime::now),
+        at: cause.at.unwrap_or_else(SystemTime::now),
     });
     (copy, Write::Bury(Box::new(Failed { attempts, destination, history })))
 }

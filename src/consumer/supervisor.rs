@@ -62,7 +62,7 @@ impl<DB: Database> Supervisor<DB> {
 
     async fn consume(&mut self) -> Infallible {
         loop {
-            let why = match self.subscriber.subscribe().await {
+            let why = match self.subscriber.subscribe(Default::default()).await {
                 Ok(subscription) => {
                     self.subscription = Some(subscription);
                     self.worker.health.lock().broker = BrokerState::Connected;
@@ -92,7 +92,7 @@ impl<DB: Database> Supervisor<DB> {
                 if let Some(at) = probe {
                     sleep_until(at).await;
                 }
-                subscription.as_mut().ok_or("not subscribed")?.next().await
+                subscription.as_mut().ok_or("not subscribed")?.next().await.map_err(String::from)
             };
             tokio::select! {
                 biased;
@@ -109,7 +109,11 @@ impl<DB: Database> Supervisor<DB> {
                     };
                     let worker = self.worker.clone();
                     let work = async move {
-                        let sign = worker.process(&Delivery::new(received)).await;
+                        let sign = if received.unreadable.is_some() {
+                            worker.bury_unreadable(received).await
+                        } else {
+                            worker.process(&Delivery::new(received)).await
+                        };
                         ack.this_one().await;
                         sign
                     };

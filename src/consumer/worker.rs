@@ -9,7 +9,7 @@ use tracing::debug;
 
 use crate::error::{Error, HandlerError};
 use crate::message::Destination;
-use crate::model::delivery::Delivery;
+use crate::model::delivery::{Delivery, Received};
 use crate::model::event::{Event, MessageInfo};
 use crate::model::failure::{Failure, Reason};
 use crate::model::health::ConsumerHealth;
@@ -82,6 +82,14 @@ impl<DB: Database> Worker<DB> {
     /// is down: giving it back would count towards the queue's delivery limit.
     pub(super) async fn process(&self, delivery: &Delivery) -> Sign {
         trace::processing(&self.queue, delivery, self.attempt(delivery)).await
+    }
+
+    /// Stores a message that lapin could not parse as a dead letter.
+    pub(super) async fn bury_unreadable(&self, received: Received) -> Sign {
+        let rows = [super::death::unreadable_letter(received, &self.queue)];
+        self.insist(|| self.store().adopt(&rows)).await;
+        self.count("dead_lettered", |health| &mut health.dead_lettered);
+        Sign::Nothing
     }
 
     fn count(&self, outcome: &'static str, counter: impl FnOnce(&mut ConsumerHealth) -> &mut u64) {

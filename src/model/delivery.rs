@@ -1,7 +1,7 @@
 //! A message that has come from a queue, and the copy of it that goes back there.
 //!
-//! A copy is sent through the default exchange, so that it reaches that queue alone. Headers carry
-//! what that would lose.
+//! A copy is stored for the default exchange, with the queue's name as its routing key, so that it
+//! reaches that queue alone. Headers carry the original exchange and routing key.
 
 use std::fmt;
 
@@ -11,9 +11,13 @@ use lapin::types::{AMQPValue, FieldTable};
 use serde::de::DeserializeOwned;
 
 use crate::error::HandlerError;
-use crate::message::{Checked, Destination, HeaderValue, Message, count_of, text_of};
+use crate::message::{Checked, Destination, HeaderValue, Message, count_of, short_string, text_of};
 use crate::model::failure::{Failure, History};
 
+/// The headers exchange through which a copy reaches its queue with its original routing key.
+pub(crate) const REPLAY_EXCHANGE: &str = "lapin-outbox.replay";
+/// The header by which that exchange routes: the queue's name. It is added on sending.
+pub(crate) const REPLAY_QUEUE: &str = "x-outbox-queue";
 const EXCHANGE: &str = "x-outbox-exchange";
 const ROUTING_KEY: &str = "x-outbox-routing-key";
 const ATTEMPTS: &str = "x-outbox-attempts";
@@ -30,6 +34,26 @@ pub(crate) struct Received {
     pub(crate) routed: Destination,
     pub(crate) properties: BasicProperties,
     pub(crate) body: Bytes,
+    /// Set if lapin could not parse the message. The body is still whole, and the other fields hold
+    /// what could be read.
+    pub(crate) unreadable: Option<Unreadable>,
+}
+
+/// What is wrong with a message that the broker accepted but lapin cannot parse.
+pub(crate) struct Unreadable {
+    /// The properties, as the bytes that came from the broker.
+    pub(crate) properties: Vec<u8>,
+    /// Names what could not be parsed.
+    pub(crate) detail: String,
+}
+
+/// The routing key that a stored copy for one queue was first published with. `None` for any other
+/// message.
+pub(crate) fn original_routing_key(copy: &Message) -> Option<&str> {
+    if !copy.exchange().is_empty() || copy.header(EXCHANGE).is_none() {
+        return None;
+    }
+    text_of(copy.header(ROUTING_KEY)?).filter(|key| short_string("routing key", key).is_ok())
 }
 
 /// What a [`Consumer`](crate::Consumer) gives its handler. A retry or a replay looks like the
@@ -45,7 +69,7 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    pub(crate) fn new(Received { routed, mut properties, body }: Received) -> Self {
+    pub(crate) fn new(Received { routed, mut properties, body, .. }: Received) -> Self {
         let (mut destination, mut attempts, mut history) = (routed, 0, History::default());
         if let Some(headers) = properties.headers().as_ref().filter(|h| h.contains_key(EXCHANGE)) {
             let mut headers = headers.inner().clone();
@@ -53,8 +77,10 @@ impl Delivery {
                 [EXCHANGE, ROUTING_KEY, ATTEMPTS, HISTORY].map(|name| headers.remove(name));
             let [exchange, key, failures] =
                 [&exchange, &key, &failures].map(|value| value.as_ref().and_then(text_of));
-            // Otherwise it has since been replayed to somewhere new.
-            if let (Some(exchange), Some(key), "") = (exchange, key, &*destination.exchange) {
+            headers.remove(REPLAY_QUEUE);
+            // Through any other exchange, the copy has since been replayed to somewhere new.
+            let sent_to_queue = matches!(&*destination.exchange, "" | REPLAY_EXCHANGE);
+            if let (Some(exchange), Some(key), true) = (exchange, key, sent_to_queue) {
                 destination = Destination::new(exchange, key);
                 attempts = count.as_ref().and_then(count_of).unwrap_or(0);
                 history = History::decode(failures.map(str::as_bytes));
@@ -139,6 +165,12 @@ impl Delivery {
         self.copy(Destination::new("", queue), &["CC", "BCC"], added)
     }
 
+    /// A copy with an empty exchange and routing key, which means that no destination is known.
+    pub(crate) fn copy_with_no_destination(&self) -> Checked {
+        // Whoever replays the copy names one destination, and `CC` would add others.
+        self.copy(Destination::new("", ""), &["CC", "BCC"], Vec::new())
+    }
+
     /// A copy for where it was first published.
     pub(crate) fn copy_as_published(&self) -> Checked {
         let storable = |name: &str| crate::util::text::cut(name, 255).replace('\0', " ");
@@ -196,7 +228,7 @@ mod tests {
 
     fn delivered(properties: BasicProperties, body: &'static str) -> Delivery {
         let routed = Destination::new("orders", "placed");
-        Delivery::new(Received { routed, properties, body: body.into() })
+        Delivery::new(Received { routed, properties, body: body.into(), unreadable: None })
     }
 
     #[test]

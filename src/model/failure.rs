@@ -37,6 +37,9 @@ pub enum Reason {
     Maxlen,
     /// It was delivered again and again with no ack.
     DeliveryLimit,
+    /// It was archived from a queue that records no cause, such as another framework's error queue.
+    /// Where it should go is unknown, so its exchange and routing key are both empty.
+    Archived,
     /// A reason that this release does not know.
     #[serde(other)]
     Other,
@@ -56,6 +59,7 @@ impl Reason {
         Self::Expired,
         Self::Maxlen,
         Self::DeliveryLimit,
+        Self::Archived,
         Self::Other,
     ];
 
@@ -73,6 +77,7 @@ impl Reason {
             Self::Expired => "expired",
             Self::Maxlen => "maxlen",
             Self::DeliveryLimit => "delivery_limit",
+            Self::Archived => "archived",
             Self::Other => "other",
         }
     }

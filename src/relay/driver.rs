@@ -201,6 +201,7 @@ impl<'a, DB: Database> Driver<'a, DB> {
         let mut times = Vec::new();
         for report in reports {
             match report {
+                Report::VirtualHost(_) | Report::Undeclared(_) => {}
                 Report::Took(time) => times.push(time),
                 Report::Verdict(seq, verdict) => {
                     if verdict == Verdict::Overdue {

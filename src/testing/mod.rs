@@ -76,7 +76,7 @@ pub fn delivery(message: &Message) -> Delivery {
     message.check_names().expect("no broker would deliver this message");
     let properties = message.properties.clone().with_message_id(message.id().into());
     let (routed, body) = (message.destination.clone(), message.body.clone());
-    Delivery::new(Received { routed, properties, body })
+    Delivery::new(Received { routed, properties, body, unreadable: None })
 }
 
 /// A first failure of `message`, so that a test can call a failure handler directly.

@@ -1,6 +1,6 @@
 //! An exchange to declare.
 
-use super::{Binding, Declaration};
+use super::{ALTERNATE_EXCHANGE, Binding, Declaration, UNROUTED_SUFFIX};
 use crate::message::HeaderValue;
 
 /// A durable exchange in a [`Topology`](crate::Topology).
@@ -43,9 +43,9 @@ impl Exchange {
     /// Such a message counts as routed, so the outbox no longer retries it. Give that queue to an
     /// [`Archiver`](crate::Archiver), or nobody will see it.
     pub fn with_alternate_exchange(mut self) -> Self {
-        let net = format!("{}.unrouted", self.declaration.name);
+        let net = format!("{}{UNROUTED_SUFFIX}", self.declaration.name);
         self.net = Some(net.clone());
-        self.with_argument("alternate-exchange", net)
+        self.with_argument(ALTERNATE_EXCHANGE, net)
     }
 
     /// Sets one of RabbitMQ's optional arguments.

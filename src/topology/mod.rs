@@ -3,6 +3,7 @@
 #[cfg(feature = "cli")]
 pub mod definitions;
 mod exchange;
+pub(crate) mod part;
 mod queue;
 
 use lapin::types::{AMQPValue, FieldTable, ShortString};
@@ -11,15 +12,21 @@ pub use exchange::Exchange;
 pub use queue::Queue;
 
 use crate::error::ConfigError;
-use crate::message::short_string;
+use crate::message::{short_string, text_of};
 use crate::util::text;
+
+/// Ends the name of the exchange and the queue that [`Exchange::with_alternate_exchange`] adds.
+const UNROUTED_SUFFIX: &str = ".unrouted";
+const ALTERNATE_EXCHANGE: &str = "alternate-exchange";
+const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
+pub(crate) const DELIVERY_LIMIT: &str = "x-delivery-limit";
 
 /// What must exist on the broker. Given to a publisher, a consumer or an archiver, it is declared
 /// on every connect, before anything is sent or received.
 ///
-/// If the broker has something of the same name with other arguments, nothing is changed and
-/// nothing flows until that is put right: health and the log name the argument, and messages wait
-/// where they are, with no attempt charged.
+/// If the broker has something of the same name with other arguments, that part is left as it is
+/// and tried again later, and the rest is declared. Health and the log name the argument. Only the
+/// messages that could reach that part wait, with no attempt charged.
 ///
 /// ```
 /// use lapin_outbox::{Exchange, Queue, Topology};
@@ -68,6 +75,10 @@ impl Declaration {
         Self { name, durable: true, auto_delete: false, arguments: Arguments::new() }
     }
 
+    fn text_argument(&self, name: &str) -> Option<&str> {
+        text_of(self.arguments.get(name)?)
+    }
+
     fn binding(&self, to_queue: bool, source: String, routing_key: String) -> Binding {
         let (destination, arguments) = (self.name.clone(), Arguments::new());
         Binding { source, destination, to_queue, routing_key, arguments }
@@ -114,7 +125,7 @@ impl Topology {
 
     pub(crate) fn delivery_limit(&self, queue: &str) -> Option<u32> {
         let queue = self.queues.iter().find(|one| one.declaration.name == queue)?;
-        crate::message::count_of(queue.declaration.arguments.get("x-delivery-limit")?)
+        crate::message::count_of(queue.declaration.arguments.get(DELIVERY_LIMIT)?)
     }
 
     pub(crate) fn check(&self) -> Result<(), ConfigError> {

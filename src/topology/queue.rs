@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use super::{Binding, Declaration};
+use super::{Arguments, Binding, DEAD_LETTER_EXCHANGE, DELIVERY_LIMIT, Declaration};
 use crate::message::HeaderValue;
 use crate::util::millis;
+
+/// A delivery limit that is never reached. RabbitMQ 4 takes -1 for no limit, but RabbitMQ 3 does not.
+const NO_DELIVERY_LIMIT: i32 = i32::MAX;
 
 /// A durable queue in a [`Topology`](crate::Topology).
 #[derive(Clone, Debug, PartialEq)]
@@ -15,16 +18,29 @@ pub struct Queue {
     /// The name of the dead-letter exchange to declare with it.
     pub(super) net: Option<String>,
     pub(super) delay_queues: Vec<Queue>,
+    /// Whether to declare the given arguments and no others, as for a definitions file.
+    verbatim: bool,
 }
 
 impl Queue {
     pub(super) fn declared(declaration: Declaration) -> Self {
-        Self { declaration, bindings: Vec::new(), net: None, delay_queues: Vec::new() }
+        Self {
+            declaration,
+            bindings: Vec::new(),
+            net: None,
+            delay_queues: Vec::new(),
+            verbatim: true,
+        }
     }
 
     /// A quorum queue, which has a message on disk before it confirms.
+    ///
+    /// RabbitMQ 4 would drop a message after 20 deliveries, so the queue is created with no delivery
+    /// limit, unless it has a dead-letter exchange to catch such a message or you set
+    /// `x-delivery-limit`. A queue that already exists keeps the limit that it has.
     pub fn new(name: impl Into<String>) -> Self {
-        Self::declared(Declaration::durable(name.into())).with_argument("x-queue-type", "quorum")
+        let queue = Self { verbatim: false, ..Self::declared(Declaration::durable(name.into())) };
+        queue.with_argument("x-queue-type", "quorum")
     }
 
     /// A classic queue: faster, but on one node, and it confirms without an fsync.
@@ -110,7 +126,7 @@ impl Queue {
     }
 
     fn dead_letter_to(self, exchange: String) -> Self {
-        let queue = self.with_argument("x-dead-letter-exchange", exchange);
+        let queue = self.with_argument(DEAD_LETTER_EXCHANGE, exchange);
         if !queue.is_quorum() {
             return queue;
         }
@@ -118,8 +134,17 @@ impl Queue {
         queue.with_argument("x-dead-letter-strategy", "at-least-once").rejecting_when_full()
     }
 
-    /// A quorum queue drops a message after 20 deliveries. RabbitMQ 3 refuses -1 for no limit.
+    /// For a queue that must keep every message, and that has always been declared so.
     pub(super) fn with_no_delivery_limit(self) -> Self {
-        if self.is_quorum() { self.with_argument("x-delivery-limit", i32::MAX) } else { self }
+        if self.is_quorum() { self.with_argument(DELIVERY_LIMIT, NO_DELIVERY_LIMIT) } else { self }
+    }
+
+    /// The arguments to create the queue with, if they differ from those that an existing queue
+    /// must have. They lift the broker's default delivery limit where that would drop messages.
+    pub(crate) fn arguments_if_new(&self) -> Option<Arguments> {
+        let has = |name| self.declaration.arguments.contains_key(name);
+        let would_drop = self.is_quorum() && !has(DELIVERY_LIMIT) && !has(DEAD_LETTER_EXCHANGE);
+        (would_drop && !self.verbatim)
+            .then(|| self.clone().with_no_delivery_limit().declaration.arguments)
     }
 }

@@ -213,6 +213,7 @@ impl World {
                 Report::Verdict(seq, verdict) => engine.verdict(seq, verdict, instant),
                 Report::State(state) => engine.broker_changed(state, instant),
                 Report::Disconnected(_) | Report::Took(_) => {}
+                Report::VirtualHost(_) | Report::Undeclared(_) => {}
             }
             *wake = now;
         }

@@ -1,0 +1,253 @@
+//! Receives from one queue, with manual acks.
+//!
+//! Nothing here nacks or requeues. Either would count towards a quorum queue's delivery limit, past
+//! which the queue drops the message.
+
+mod ack;
+mod subscriber;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use ack::Ack;
+use ack::Unacked;
+use futures_util::StreamExt;
+use lapin::options::QueueDeclareOptions;
+use lapin::{Channel, ErrorKind};
+pub(crate) use subscriber::{Feed, SubscribeOptions, Subscriber};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
+
+use super::connect::{Connected, answer};
+use super::stream_offset::last_chunk;
+pub(crate) use super::stream_offset::{StreamOffset, offset_of};
+use crate::message::Destination;
+use crate::model::delivery::Received;
+use crate::util::text;
+
+const UNREADABLE: &str = "lapin cannot parse the next message; with `Broker::url` in place of \
+                          `Broker::connect_with`, such a message becomes a dead letter";
+/// Before a pause, a queue that sends nothing for this long is taken to have nothing on its way.
+const QUIET: Duration = Duration::from_millis(100);
+/// A pause waits no longer than this for a queue to be quiet: a steady trickle never is.
+const LONGEST_WAIT_FOR_QUIET: Duration = Duration::from_secs(1);
+
+/// Why a subscription has no next message.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum End {
+    /// The subscription is paused, and has yielded every delivery. It can be resumed.
+    #[error("the subscription is paused")]
+    Paused,
+    /// The subscription is over, for a reason that is fit for logs and health.
+    #[error("{0}")]
+    Closed(String),
+}
+
+impl From<End> for String {
+    fn from(end: End) -> Self {
+        end.to_string()
+    }
+}
+
+/// One consumer of one queue, on a connection of its own.
+pub(crate) struct Subscription {
+    queue: String,
+    prefetch: u16,
+    is_stream: bool,
+    /// In a stream, the offset after the last one received. `None` while that is unknown.
+    next_offset: Option<i64>,
+    /// `None` while there is an `end`.
+    consumer: Option<lapin::Consumer>,
+    /// Deliveries that arrived during a pause, which `next` yields first.
+    arrived: VecDeque<(Received, Ack)>,
+    /// What `next` returns once `arrived` is empty.
+    end: Option<End>,
+    unacked: Unacked,
+    /// While taking one message at a time, how many more to take before the full prefetch is safe
+    /// again. See `Subscriber::isolate_next`.
+    isolating: Option<u16>,
+    met_unreadable: bool,
+    cancelled_by_broker: bool,
+    channel: Channel,
+    connected: Arc<Connected>,
+    began: Instant,
+    /// Retries the undeclared parts of the topology, until it is dropped.
+    _retrying: JoinSet<()>,
+}
+
+impl Subscription {
+    /// Opens the channel. The subscription starts out paused.
+    async fn open(
+        connected: Arc<Connected>,
+        feed: &Feed,
+        is_stream: bool,
+        isolating: bool,
+        retrying: JoinSet<()>,
+    ) -> lapin::Result<Self> {
+        let prefetch = if isolating { 1 } else { feed.prefetch };
+        let channel = connected.connection.create_channel().await?;
+        channel.basic_qos(prefetch, Default::default()).await?;
+        Ok(Self {
+            queue: feed.queue.clone(),
+            prefetch,
+            is_stream,
+            next_offset: None,
+            consumer: None,
+            arrived: VecDeque::new(),
+            end: Some(End::Paused),
+            unacked: Unacked::default(),
+            isolating: isolating.then_some(feed.prefetch),
+            met_unreadable: false,
+            cancelled_by_broker: false,
+            channel,
+            connected,
+            began: Instant::now(),
+            _retrying: retrying,
+        })
+    }
+
+    /// The next message, or why there is none. Dropping this future loses no message.
+    pub(crate) async fn next(&mut self) -> Result<(Received, Ack), End> {
+        loop {
+            if let Some(delivery) = self.arrived.pop_front() {
+                // If the channel has closed, what it had prefetched is back in the queue.
+                if self.channel.status().connected() {
+                    return Ok(delivery);
+                }
+            } else if self.end == Some(End::Paused) && !self.channel.status().connected() {
+                self.close("the channel closed during a pause".to_owned());
+            } else if let Some(end) = &self.end {
+                return Err(end.clone());
+            } else if self.isolating == Some(0) {
+                self.close("past the unreadable message; subscribing again".to_owned());
+            } else if !self.receive().await {
+                self.cancelled_by_broker = true;
+                self.close("the broker cancelled the subscription".to_owned());
+            }
+        }
+    }
+
+    /// Waits for a delivery, which goes to `arrived`, or for an error, which sets `end`. Returns
+    /// false if the consumer has been cancelled instead.
+    async fn receive(&mut self) -> bool {
+        let Some(consumer) = &mut self.consumer else { return false };
+        match consumer.next().await {
+            None => return false,
+            Some(Err(error)) => {
+                self.met_unreadable = matches!(error.kind(), ErrorKind::ParsingError(_));
+                self.close(if self.met_unreadable {
+                    UNREADABLE.into()
+                } else {
+                    text::clean(error)
+                });
+            }
+            Some(Ok(delivery)) => {
+                self.isolating = self.isolating.map(|left| left.saturating_sub(1));
+                if let Some(offset) = offset_of(&delivery.properties).filter(|_| self.is_stream) {
+                    self.next_offset = Some(offset.saturating_add(1));
+                }
+                let tag = delivery.delivery_tag;
+                let received = Received {
+                    routed: Destination::new(
+                        delivery.exchange.as_str(),
+                        delivery.routing_key.as_str(),
+                    ),
+                    properties: delivery.properties,
+                    body: delivery.data.into(),
+                    unreadable: self.connected.replaced.take(self.channel.id(), tag),
+                };
+                self.arrived.push_back((received, self.unacked.add(tag, delivery.acker)));
+            }
+        }
+        true
+    }
+
+    fn close(&mut self, why: String) {
+        (self.consumer, self.end) = (None, Some(End::Closed(why)));
+    }
+
+    /// Stops the deliveries. [`next`](Self::next) then yields those that were already on their way,
+    /// and after them [`End::Paused`], or [`End::Closed`] if pausing failed.
+    ///
+    /// Send no acks while this runs. If this future is dropped, end the subscription.
+    #[allow(dead_code)] // Temporary: for the reader.
+    pub(crate) async fn pause(&mut self) {
+        // A quorum queue requeues what it has sent but the channel has not yet passed on when the
+        // cancel arrives. So first let the prefetch fill up, or the queue fall quiet.
+        let deadline = Instant::now() + LONGEST_WAIT_FOR_QUIET;
+        while self.unacked.count() < self.prefetch.into()
+            && Instant::now() < deadline
+            && let Ok(receiving) = timeout(QUIET, self.receive()).await
+        {
+            if !receiving && self.end.is_none() {
+                self.cancelled_by_broker = true;
+                self.close("the broker cancelled the subscription".to_owned());
+            }
+            if self.end.is_some() {
+                return;
+            }
+        }
+        let Some(consumer) = &self.consumer else { return };
+        if let Err(why) =
+            answer(self.channel.basic_cancel(consumer.tag(), Default::default())).await
+        {
+            return self.close(why);
+        }
+        while self.receive().await {}
+        self.consumer = None;
+        self.end.get_or_insert(End::Paused);
+    }
+
+    /// Starts the deliveries again after a pause. A stream goes on from `stream_offset`, or by
+    /// default from where it was paused. Other queues ignore `stream_offset`.
+    pub(crate) async fn resume(&mut self, stream_offset: Option<StreamOffset>) -> Result<(), End> {
+        match &self.end {
+            None => return Ok(()),
+            Some(End::Paused) => {}
+            Some(closed) => return Err(closed.clone()),
+        }
+        let offset = stream_offset.or(self.next_offset.map(StreamOffset::At));
+        let offset = offset.filter(|_| self.is_stream);
+        self.next_offset = offset.map(StreamOffset::lowest);
+        let (queue, arguments) = (self.queue.as_str().into(), offset.map(StreamOffset::arguments));
+        let arguments = arguments.unwrap_or_default();
+        let consume = self.channel.basic_consume(queue, "".into(), Default::default(), arguments);
+        match answer(consume).await {
+            Ok(consumer) => (self.consumer, self.end) = (Some(consumer), None),
+            Err(why) => self.close(why),
+        }
+        self.end.clone().map_or(Ok(()), Err)
+    }
+
+    /// How many messages the queue has yet to deliver.
+    ///
+    /// For a stream this is a lower bound, and is 0 once the last chunk has begun to arrive. As with
+    /// any queue, the end has come when the depth is 0, all is acked, and nothing more arrives.
+    pub(crate) async fn depth(&self) -> Result<u32, String> {
+        if self.is_stream {
+            let Some(next_offset) = self.next_offset else { return Ok(0) };
+            let last = answer(last_chunk(&self.connected.connection, &self.queue)).await?;
+            let left = last.map_or(0, |last| last.saturating_add(1).saturating_sub(next_offset));
+            return Ok(left.max(0).try_into().unwrap_or(u32::MAX));
+        }
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        let queue =
+            self.channel.queue_declare(self.queue.as_str().into(), passive, Default::default());
+        Ok(answer(queue).await?.message_count())
+    }
+
+    /// Whether the queue is a stream. If so, [`offset_of`] gives each delivery's offset.
+    #[allow(dead_code)] // Temporary: for the reader.
+    pub(crate) fn is_stream(&self) -> bool {
+        self.is_stream
+    }
+
+    /// The virtual host that the queue is in.
+    #[allow(dead_code)] // Temporary: for the reader.
+    pub(crate) fn virtual_host(&self) -> String {
+        self.connected.virtual_host()
+    }
+}

@@ -1,0 +1,176 @@
+//! Opens subscriptions to one queue, each on a connection of its own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use lapin::Connection;
+use lapin::options::QueueDeclareOptions;
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use super::{End, StreamOffset, Subscription};
+use crate::broker::Broker;
+use crate::broker::connect::{
+    ACCESS_REFUSED, ANSWER_DEADLINE, Connected, answer, back_off, refused_with,
+};
+use crate::broker::declarer::Declarer;
+use crate::broker::dialer::{Dialer, STEADY};
+use crate::broker::stream_offset::is_stream;
+use crate::error::ConfigError;
+use crate::message::Destination;
+use crate::topology::Topology;
+
+/// How long one attempt waits for other consumers to leave. Enough for a clean handover; after that
+/// the error tells health what the wait is for.
+const HANDOVER: Duration = Duration::from_secs(1);
+
+/// What to subscribe to.
+#[derive(Clone, Debug)]
+pub(crate) struct Feed {
+    pub(crate) broker: Broker,
+    pub(crate) topology: Arc<Topology>,
+    pub(crate) queue: String,
+    pub(crate) prefetch: u16,
+}
+
+impl Feed {
+    pub(crate) fn new(broker: Broker, queue: String, prefetch: u16) -> Self {
+        Self { broker, topology: Arc::default(), queue, prefetch }
+    }
+
+    pub(crate) fn subscriber(&self) -> Result<Subscriber, ConfigError> {
+        self.topology.check()?;
+        let named = !self.queue.is_empty() && Destination::new("", &self.queue).check().is_ok();
+        ConfigError::unless(named, "queue", "1 to 255 bytes, with no NUL")?;
+        ConfigError::unless(self.prefetch > 0, "prefetch", "at least 1")?;
+        let dialer = Dialer::new(self.broker.clone(), self.topology.clone());
+        Ok(Subscriber { dialer, feed: self.clone(), known_not_stream: false, isolate_next: false })
+    }
+}
+
+/// How to start a subscription.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct SubscribeOptions {
+    /// Where to start, if the queue is a stream. `None` starts at the next message written.
+    pub(crate) stream_offset: Option<StreamOffset>,
+    /// Start only when the queue has no consumer, and so no deliveries that could come back out of
+    /// order. Ignored for a stream, whose consumers take nothing from each other.
+    pub(crate) alone: bool,
+}
+
+/// Subscribes to one queue, and again whenever a subscription has ended.
+pub(crate) struct Subscriber {
+    dialer: Dialer,
+    feed: Feed,
+    /// Saves asking again, which costs an error in the broker's log. Forgotten at any sign that the
+    /// queue was deleted, since it may come back as a stream.
+    known_not_stream: bool,
+    /// Whether the next subscription takes one message at a time.
+    ///
+    /// Only for [`Broker::connect_with`], whose frames cannot be filtered. There lapin closes the
+    /// connection over an unreadable message, which counts against the delivery limit of every
+    /// prefetched message. With a prefetch of 1, only the unreadable message is affected.
+    isolate_next: bool,
+}
+
+/// How a subscription left its queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ended {
+    /// False only if the subscription was paused, every delivery was acked, and the broker answered
+    /// the close. Otherwise the broker may requeue deliveries, perhaps not for some time.
+    pub(crate) may_have_left_unacked: bool,
+}
+
+impl Subscriber {
+    /// One attempt, after a wait that grows while attempts fail. The error is fit for logs and
+    /// health.
+    pub(crate) async fn subscribe(
+        &mut self,
+        options: SubscribeOptions,
+    ) -> Result<Subscription, String> {
+        let (connected, declarer) = self.dialer.dial().await?;
+        match self.open(connected.clone(), declarer, options).await {
+            Ok(subscription) => Ok(subscription),
+            Err(why) => {
+                connected.close().await;
+                Err(format!("cannot consume from {:?}: {why}", self.feed.queue))
+            }
+        }
+    }
+
+    async fn open(
+        &mut self,
+        connected: Arc<Connected>,
+        mut declarer: Declarer,
+        options: SubscribeOptions,
+    ) -> Result<Subscription, String> {
+        let (connection, queue) = (&connected.connection, self.feed.queue.as_str());
+        let known_not_stream = std::mem::take(&mut self.known_not_stream);
+        until_declared(&mut declarer, queue).await?;
+        let is_stream = !known_not_stream && answer(is_stream(connection, queue)).await?;
+        if options.alone && !is_stream {
+            let consumers = wait_for_no_consumers(connection, queue).await?;
+            if consumers > 0 {
+                self.known_not_stream = true;
+                return Err(format!("waiting until it has no other consumer; it has {consumers}"));
+            }
+        }
+        let mut retrying = JoinSet::new();
+        retrying.spawn(declarer.keep_retrying().for_each(async |_| ()));
+        let isolating = self.isolate_next;
+        let opening = Subscription::open(connected, &self.feed, is_stream, isolating, retrying);
+        let mut subscription = answer(opening).await?;
+        subscription.resume(options.stream_offset).await?;
+        self.known_not_stream = !is_stream;
+        Ok(subscription)
+    }
+
+    /// Closes the connection. Whatever is still unacked goes back to the queue.
+    pub(crate) async fn end(&mut self, subscription: Subscription) -> Ended {
+        self.isolate_next = subscription.met_unreadable;
+        self.known_not_stream &= !subscription.cancelled_by_broker;
+        let paused = subscription.end == Some(End::Paused);
+        if paused || subscription.began.elapsed() > STEADY || subscription.isolating == Some(0) {
+            self.dialer.reset();
+        }
+        let all_acked = paused && subscription.unacked.count() == 0;
+        let acks_were_read = subscription.connected.close().await;
+        Ended { may_have_left_unacked: !(all_acked && acks_were_read) }
+    }
+}
+
+/// Waits for the parts of the topology that `queue` needs, if the broker is only slow to answer.
+async fn until_declared(declarer: &mut Declarer, queue: &str) -> Result<(), String> {
+    let deadline = Instant::now() + ANSWER_DEADLINE;
+    while let Some(failure) = declarer.failure_for_consumer(queue) {
+        if failure.refused || Instant::now() > deadline {
+            return Err(failure.why);
+        }
+        declarer.declare_remaining().await?;
+    }
+    Ok(())
+}
+
+/// Returns how many consumers the queue still has when the wait is over.
+async fn wait_for_no_consumers(connection: &Connection, queue: &str) -> Result<u32, String> {
+    let channel = answer(connection.create_channel()).await?;
+    let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+    let (deadline, mut checks) = (Instant::now() + HANDOVER, 0);
+    loop {
+        let consumers = answer(async {
+            match channel.queue_declare(queue.into(), passive, Default::default()).await {
+                // Some versions refuse a passive declare to a user who may only read the queue.
+                // Waiting for an answer would keep that user from ever consuming.
+                Err(error) if refused_with(ACCESS_REFUSED, &error) => Ok(0),
+                declared => declared.map(|queue| queue.consumer_count()),
+            }
+        });
+        let consumers = consumers.await?;
+        if consumers == 0 || Instant::now() > deadline {
+            return Ok(consumers);
+        }
+        checks += 1;
+        back_off(checks).await;
+    }
+}
