@@ -30,7 +30,6 @@ on_both!(
     the_inbox_forgets_after_its_period,
     it_pauses_while_everything_fails_and_resumes_by_itself,
     shutdown_finishes_what_it_can_and_gives_the_rest_back,
-    a_message_that_lapin_cannot_read_takes_no_other_with_it,
     bad_settings_are_refused,
 );
 
@@ -415,22 +414,6 @@ fn a_postgres_that_is_unreachable_costs_no_attempt_and_one_connection_is_enough(
         until_handled(&consumer, 100).await;
         assert_eq!(effects(w).await, Vec::from_iter(0..100));
     });
-}
-
-async fn a_message_that_lapin_cannot_read_takes_no_other_with_it<DB: TestDb>(w: &World<DB>) {
-    w.queue_with("q", [("x-queue-type", text("quorum")), ("x-delivery-limit", 3.into())]).await;
-    let proxy = w.proxy().await;
-    proxy.set(|faults| faults.garble = true);
-    let unreadable = BasicProperties::default().with_correlation_id("GARBLED".into());
-    let messages = [w.message("q", 999).with_properties(unreadable)]
-        .into_iter()
-        .chain(w.messages("q", 0..100));
-    w.enqueue(messages.map(|message| message.with_ordering_key("in order"))).await;
-    let relay = connected(w.builder_at(&proxy.url)).await;
-    w.drained().await;
-    let consumer = recording(w, Consumer::builder(relay, w.named("q")), async |_| Ok(())).await;
-    until_handled(&consumer, 100).await;
-    assert_eq!(effects(w).await, Vec::from_iter(0..100));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use lapin_outbox::{Broker, BrokerState, ConfigError, Outcome, ReliablePublisher};
+use lapin_outbox::{Archiver, Broker, BrokerState, ConfigError, Outcome, ReliablePublisher};
 use tokio::process::Command;
 
 use crate::support::*;
@@ -75,6 +75,16 @@ fn amqps_works_with_a_private_ca_and_a_client_certificate_and_names_what_is_wron
             .await
             .ok();
         assert_eq!(w.take_ids("q").await, ["library", "command"]);
+
+        // Frames that lapin cannot parse are intercepted above TLS too.
+        crate::unreadable::fill(w).await;
+        let broker = Broker::url(format!("amqps://127.0.0.1:{port}")).unwrap();
+        let broker = broker.with_ca(read("ca.pem".into())).unwrap();
+        let broker =
+            broker.with_client_certificate(read("client.pem".into()), read("client.key".into()));
+        let archiver = Archiver::new(w.outbox.clone(), broker.unwrap(), w.named("q"));
+        archiver.run_until_empty().await.unwrap();
+        assert_each_once(&crate::unreadable::check_letters(w).await, &numbered(0..60));
     });
 }
 

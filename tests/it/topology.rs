@@ -14,6 +14,9 @@ use crate::support::*;
 on_both!(
     it_is_declared_on_every_connect,
     a_clash_is_named_and_loses_nothing,
+    a_clash_stops_neither_other_publishing_nor_other_consumers_and_is_retried,
+    a_default_queue_outlasts_a_consumer_that_keeps_crashing,
+    a_queue_that_was_declared_with_no_delivery_limit_argument_does_not_clash,
     an_alternate_exchange_takes_a_message_before_a_return_does,
     an_alternate_exchange_that_routes_nowhere_still_returns_it,
     rejected_expired_and_overflowing_messages_are_archived_and_replayed_to_their_queue,
@@ -226,7 +229,7 @@ async fn a_malformed_x_death_is_archived_too<DB: TestDb>(w: &World<DB>) {
             .all(|letter| letter.message.body() == b"kept" && letter.reason == Reason::Other)
     );
     let keys: Vec<_> = dead.iter().map(|letter| letter.message.routing_key()).collect();
-    assert_eq!(keys, ["dead", "dead", "dead", "work"]);
+    assert_eq!(keys, ["", "", "", "work"]);
 }
 
 async fn the_archiver_acks_nothing_that_it_could_not_store<DB: TestDb>(w: &World<DB>) {
@@ -242,4 +245,90 @@ async fn the_archiver_acks_nothing_that_it_could_not_store<DB: TestDb>(w: &World
     let ids: Vec<_> = w.dead().await.iter().map(|letter| letter.message.id().to_owned()).collect();
     assert_each_once(&ids, &numbered(0..2000));
     assert_eq!((archiver.archived(), w.depth("dead").await, w.stats().await.pending), (2000, 0, 0));
+}
+
+async fn a_clash_stops_neither_other_publishing_nor_other_consumers_and_is_retried<DB: TestDb>(
+    w: &World<DB>,
+) {
+    w.own(["x", "odd", "sound"]);
+    w.short_queue("q", 5).await;
+    let topology = Topology::new()
+        .exchange(Exchange::new(w.named("odd"), "no-such-type"))
+        .exchange(Exchange::topic(w.named("x")))
+        .queue(Queue::classic(w.named("q")).with_max_length(9).bind(&w.name, "new"))
+        .queue(Queue::new(w.named("sound")).bind(w.named("x"), "#"));
+    let publisher =
+        connected(w.builder().topology(topology).retry_policy(quick_retries(9999))).await;
+    let start = |queue| {
+        Consumer::builder(publisher.clone(), w.named(queue)).start_without_inbox(async |_| Ok(()))
+    };
+    let (sound, clashing) = (start("sound").await.unwrap(), start("q").await.unwrap());
+    w.enqueue([Message::new(w.named("x"), "key", "")]).await;
+    until("the other queue is consumed", async || sound.health().handled == 1).await;
+    let names_it = |state| matches!(state, BrokerState::Down(why) if why.contains("x-max-length"));
+    until("its own consumer says why", async || names_it(clashing.health().broker)).await;
+    clashing.shutdown(PATIENCE).await.unwrap();
+    sound.shutdown(PATIENCE).await.unwrap();
+
+    w.remove_queue("q").await;
+    let receipt = publisher.publish(w.message("new", 1)).await.unwrap();
+    assert_eq!(receipt.wait(PATIENCE).await, Outcome::Confirmed);
+    assert_eq!(w.take_ids("q").await, ["1"]);
+}
+
+#[test]
+#[ignore = "starts a cluster"]
+fn a_classic_queue_whose_node_is_down_stops_nothing_else() {
+    run(async |w: &World<sqlx::Sqlite>| {
+        let mut nodes = [(); 3].map(|()| Server::new("rabbitmq"));
+        let url = nodes[0].start().await;
+        let (first, first_name) = (nodes[0].dir.clone(), nodes[0].node());
+        for node in &mut nodes[1..] {
+            node.cluster = Some(first.clone());
+            node.start().await;
+            for step in ["stop_app", &format!("join_cluster {first_name}"), "start_app"] {
+                node.ctl(step).await;
+            }
+        }
+        let stranded = Topology::new().queue(Queue::classic(w.named("stranded")));
+        Broker::url(nodes[2].start().await).unwrap().declare(&stranded).await.unwrap();
+        nodes[2].stop().await;
+
+        let w = &w.elsewhere(&w.database_url, &url).await;
+        let topology = stranded.queue(Queue::classic(w.named("q")).bind(&w.name, "q"));
+        let publisher = connected(w.builder().topology(topology)).await;
+        let receipt = publisher.publish(w.message("q", 1)).await.unwrap();
+        assert_eq!(receipt.wait(PATIENCE).await, Outcome::Confirmed);
+    });
+}
+
+async fn a_default_queue_outlasts_a_consumer_that_keeps_crashing<DB: TestDb>(w: &World<DB>) {
+    w.own(["q"]);
+    broker(w).declare(&Topology::new().queue(Queue::new(w.named("q")))).await.unwrap();
+    w.send("", &w.named("q"), BasicProperties::default(), "").await;
+    let connection = lapin::Connection::connect(&w.url, Default::default()).await.unwrap();
+    for crashes in 0..25 {
+        let channel = connection.create_channel().await.unwrap();
+        let get = async || channel.basic_get(w.named("q").into(), Default::default()).await;
+        until(&format!("it comes after {crashes} crashes"), async || {
+            get().await.unwrap().is_some()
+        })
+        .await;
+        channel.close(200, "crashed".into()).await.unwrap();
+    }
+}
+
+async fn a_queue_that_was_declared_with_no_delivery_limit_argument_does_not_clash<DB: TestDb>(
+    w: &World<DB>,
+) {
+    w.quorum_queue("q").await;
+    let queue = Queue::new(w.named("q")).bind(&w.name, "new");
+    let topology = Topology::new().queue(queue.clone());
+    broker(w).declare(&topology).await.unwrap();
+    let _publisher = connected(w.builder().topology(topology)).await;
+    w.enqueue([w.message("new", 1)]).await;
+    until_depth(w, "q", 1).await;
+
+    let chosen = Topology::new().queue(queue.with_argument("x-delivery-limit", 5));
+    assert!(matches!(broker(w).declare(&chosen).await, Err(Error::TopologyRefused { .. })));
 }
