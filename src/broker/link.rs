@@ -258,3 +258,44 @@ impl Session {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Queue;
+
+    /// Runs against the real broker that `scripts/with-services` starts.
+    #[tokio::test]
+    async fn a_clash_is_reported_before_connected_and_again_when_it_is_resolved() {
+        let url =
+            std::env::var("AMQP_URL").expect("AMQP_URL is not set; use scripts/with-services");
+        let broker = Broker::url(&url).unwrap();
+        let name = format!("test_{}", uuid::Uuid::now_v7().simple());
+        let queue = Queue::classic(&name).bind("amq.direct", &name);
+        broker.declare(&Topology::new().queue(queue.clone())).await.unwrap();
+        let connection = lapin::Connection::connect(&url, Default::default()).await.unwrap();
+        let channel = connection.create_channel().await.unwrap();
+        let delete = || channel.queue_delete(name.as_str().into(), Default::default());
+
+        let clashing = Topology::new().queue(queue.with_max_length(1));
+        let mut link = Link::new(broker, Arc::new(clashing), Duration::from_secs(30));
+        let reports = std::future::poll_fn(|cx| link.poll(cx)).await;
+        let [Report::VirtualHost(virtual_host), Report::Undeclared(undeclared), connected] =
+            &reports[..]
+        else {
+            panic!("the reports are not in the promised order")
+        };
+        assert!(matches!(connected, Report::State(BrokerState::Connected)));
+        assert_eq!(virtual_host, connection.status().vhost().as_str());
+        let [Undeclared { why, waiting }] = &undeclared[..] else { panic!("{undeclared:?}") };
+        assert!(why.contains(&name) && why.contains("inequivalent arg"), "{why}");
+        assert_eq!(waiting.iter().map(|to| &to.exchange).collect::<Vec<_>>(), ["", "amq.direct"]);
+
+        delete().await.unwrap();
+        let resolved =
+            |report: &Report| matches!(report, Report::Undeclared(now) if now.is_empty());
+        while !std::future::poll_fn(|cx| link.poll(cx)).await.iter().any(resolved) {}
+        link.close().await;
+        delete().await.unwrap();
+    }
+}

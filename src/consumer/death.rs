@@ -75,6 +75,7 @@ pub(super) fn letter(
 ) -> (Checked, Write) {
     let unreadable = received.unreadable.take();
     let unrouted = topology.is_unrouted(&received.routed.exchange, archive);
+    let replayed_to = received.replayed_to().map(str::to_owned);
     // On a message that was unrouted, an `x-death` is left over from an earlier journey.
     let headers = received.properties.headers().as_ref().filter(|_| !unrouted);
     let has_record = headers.is_some_and(|headers| headers.contains_key("x-death"));
@@ -90,7 +91,13 @@ pub(super) fn letter(
             (delivery.copy_for(&queue, None), reason, what, at)
         }
         None if unrouted => {
-            (delivery.copy_as_published(), Reason::Unroutable, "no binding matched".into(), None)
+            // A policy can give the replay exchange an alternate exchange. A replay that ends up
+            // there is still meant for one queue alone.
+            let copy = match replayed_to {
+                Some(queue) => delivery.copy_for(&queue, None),
+                None => delivery.copy_as_published(),
+            };
+            (copy, Reason::Unroutable, "no binding matched".into(), None)
         }
         // Sending the message as it was published would only put it back in `archive`.
         None => {

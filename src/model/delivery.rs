@@ -39,6 +39,15 @@ pub(crate) struct Received {
     pub(crate) unreadable: Option<Unreadable>,
 }
 
+impl Received {
+    /// The queue that this message was meant for, if it came through the replay exchange.
+    pub(crate) fn replayed_to(&self) -> Option<&str> {
+        let queue = text_of(self.properties.headers().as_ref()?.inner().get(REPLAY_QUEUE)?)?;
+        let storable = short_string("queue", queue).is_ok();
+        (self.routed.exchange == REPLAY_EXCHANGE && storable).then_some(queue)
+    }
+}
+
 /// What is wrong with a message that the broker accepted but lapin cannot parse.
 pub(crate) struct Unreadable {
     /// The properties, as the bytes that came from the broker.

@@ -16,6 +16,7 @@ on_both!(
     a_replay_to_a_missing_queue_is_unroutable_until_the_queue_is_back,
     a_message_from_an_error_queue_has_no_destination_until_it_is_given_one,
     a_message_from_an_alternate_exchange_in_the_topology_is_unroutable,
+    a_replay_that_an_alternate_exchange_caught_is_still_for_its_queue_alone,
     a_direct_reply_is_sent_once,
 );
 
@@ -164,6 +165,30 @@ async fn a_message_from_an_alternate_exchange_in_the_topology_is_unroutable<DB: 
     let letter = only_letter(w).await;
     let stored = (letter.reason, letter.message.exchange(), letter.message.routing_key());
     assert_eq!(stored, (Reason::Unroutable, &*w.named("x"), "typo"));
+}
+
+async fn a_replay_that_an_alternate_exchange_caught_is_still_for_its_queue_alone<DB: TestDb>(
+    w: &World<DB>,
+) {
+    send_one(w, &w.named("key")).await;
+    reject_and_archive(w).await;
+    // The binding stands in for a policy that gives every exchange an alternate exchange.
+    w.queue("all.unrouted").await;
+    let _relay = w.start().await;
+    replay(w).await;
+    let mut only_ours = lapin::types::FieldTable::default();
+    only_ours.insert("x-match".into(), text("all-with-x"));
+    only_ours.insert("x-outbox-queue".into(), text(&w.named("q")));
+    let (queue, exchange) = (w.named("all.unrouted").into(), "lapin-outbox.replay".into());
+    w.channel.queue_bind(queue, exchange, "".into(), Default::default(), only_ours).await.unwrap();
+    reject_and_archive(w).await;
+    replay(w).await;
+
+    until_depth(w, "all.unrouted", 1).await;
+    archiver(w, "all.unrouted").run_until_empty().await.unwrap();
+    let letter = only_letter(w).await;
+    let stored = (letter.reason, letter.message.exchange(), letter.message.routing_key());
+    assert_eq!(stored, (Reason::Unroutable, "", &*w.named("q")));
 }
 
 /// RabbitMQ 4.2 returns a reply whose requester has gone, as earlier versions return every reply.

@@ -23,6 +23,7 @@ on_both!(
     a_length_limit_nacks_and_drops_nothing,
     a_delay_queue_hands_its_messages_on_after_its_delay,
     a_malformed_x_death_is_archived_too,
+    a_user_who_may_only_read_the_queue_can_archive_it,
     the_archiver_acks_nothing_that_it_could_not_store,
 );
 
@@ -331,4 +332,17 @@ async fn a_queue_that_was_declared_with_no_delivery_limit_argument_does_not_clas
 
     let chosen = Topology::new().queue(queue.with_argument("x-delivery-limit", 5));
     assert!(matches!(broker(w).declare(&chosen).await, Err(Error::TopologyRefused { .. })));
+}
+
+async fn a_user_who_may_only_read_the_queue_can_archive_it<DB: TestDb>(w: &World<DB>) {
+    w.quorum_queue("dead").await;
+    w.send(&w.name, "dead", BasicProperties::default(), "").await;
+    until_depth(w, "dead", 1).await;
+    let url = w.user_who_may_write("").await;
+    let vhost = url.parse::<lapin::uri::AMQPUri>().unwrap().vhost.replace('/', "%2f");
+    let read_only = serde_json::json!({"configure": "", "write": "", "read": w.named("dead")});
+    w.manage("PUT", &format!("permissions/{vhost}/{}", w.name), read_only).await;
+    let archiver = Archiver::new(w.outbox.clone(), Broker::url(url).unwrap(), w.named("dead"));
+    archiver.run_until_empty().await.unwrap();
+    assert_eq!(archiver.archived(), 1);
 }
