@@ -75,7 +75,7 @@ async fn dies_twice_and_is_then_handled<DB: TestDb>(w: &World<DB>, relay_url: &s
     let (sender, mut seen) = tokio::sync::mpsc::unbounded_channel();
     let consumer =
         Consumer::builder(w.start().await, w.named("q")).start_without_inbox(move |delivery| {
-            std::future::ready(Ok(sender.send(delivery).unwrap_or(())))
+            std::future::ready(sender.send(delivery).map_err(|_| "the test has ended".into()))
         });
     let _consumer = consumer.await.unwrap();
     let delivery = seen.recv().await.unwrap();
