@@ -70,7 +70,8 @@ impl<DB: Database> DeadLetters<DB> {
     }
 
     /// Puts the letters that match back in the outbox, with their attempts reset, and returns how
-    /// many. Each goes ahead of whatever waits behind its ordering key.
+    /// many. Each goes ahead of whatever waits behind its ordering key. A consumer's letter goes
+    /// straight back to that consumer. If a letter has no destination, nothing is replayed.
     ///
     /// For cancelling, see [`DeadLetters`].
     pub async fn replay(&self, filter: Filter) -> Result<u64, Error> {
@@ -109,10 +110,12 @@ impl<DB: Database> DeadLetters<DB> {
 
     async fn apply(&self, filter: Filter, action: Action<'_>) -> Result<u64, Error> {
         let store = &self.outbox.store;
-        let (mut total, mut rest) = (0, Some(store.dead_so_far(filter).await?));
-        while let Some(filter) = rest {
-            let done;
-            (done, rest) = store.act_on_dead(&filter, action).await?;
+        let (mut total, mut snapshot) = (0, store.snapshot_dead(&filter).await?);
+        let count = snapshot.without_destination;
+        if count > 0 && matches!(action, Action::Replay { exchange: None, routing_key: None }) {
+            return Err(Error::NoDestination { count });
+        }
+        while let Some(done) = store.act_on_dead(&filter, &mut snapshot, action).await? {
             total += done;
             (self.progress)(total);
         }

@@ -57,6 +57,7 @@
 //! It needs Rust 1.94 and tokio, and re-exports [`lapin`] 4 and [`sqlx`] 0.9. In the crate's source,
 //! the manual is in `docs`, and `examples/order_service.rs` is a whole axum service.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
 // With no database, it builds but can store nothing.
 #![cfg_attr(not(any(feature = "postgres", feature = "sqlite")), allow(unused))]
 
@@ -75,6 +76,7 @@ mod manual {
 }
 
 mod broker;
+mod claims;
 mod consumer;
 #[cfg(feature = "dashboard")]
 pub mod dashboard;
@@ -85,17 +87,20 @@ mod model;
 mod outbox;
 mod publisher;
 mod relay;
+#[cfg(test)]
+mod simulation;
 mod store;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod topology;
+mod tuning;
 mod util;
 
 pub use {lapin, sqlx};
 
 pub use broker::Broker;
-pub use consumer::{Archiver, Consumer, ConsumerBuilder};
+pub use consumer::{Archiver, AsyncHandler, Consumer, ConsumerBuilder, async_handler};
 pub use dead_letters::DeadLetters;
 pub use error::{BoxError, ConfigError, Error, HandlerError, InvalidMessage, PublishError};
 pub use message::{Destination, HeaderValue, Message};
@@ -106,10 +111,10 @@ pub use model::health::{BrokerState, ConsumerHealth, Health, HeldBack};
 pub use model::letter::{DeadLetter, DeadLetterPage, Filter};
 pub use model::outcome::{Cancellation, ConsumerShutdownReport, Enqueued, Outcome, ShutdownReport};
 pub use model::policy::{Decision, FailureHandler, RetryPolicy};
+pub use model::settings::{Setting, Settings};
 pub use model::stats::{FailureGroup, ParkedKey, Stats, Stuck};
 pub use outbox::Outbox;
-pub use publisher::{PublisherBuilder, ReliablePublisher};
-pub use relay::receipt::Receipt;
+pub use publisher::{PublisherBuilder, Receipt, ReliablePublisher};
 pub use store::Database;
 #[cfg(feature = "cli")]
 pub use topology::definitions;

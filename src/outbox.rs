@@ -11,9 +11,10 @@ use crate::dead_letters::DeadLetters;
 use crate::error::{ConfigError, Error};
 use crate::message::{Checked, LONGEST_DELAY, Message};
 use crate::model::outcome::{Cancellation, Enqueued};
+use crate::model::settings::{Setting, Settings};
 use crate::model::stats::{Stats, Stuck};
-use crate::relay::bell::Bell;
-use crate::store::insert::NewRow;
+use crate::store::new_row::NewRow;
+use crate::store::notify::Notifier;
 use crate::store::{Database, Store, sql};
 use crate::telemetry::trace;
 
@@ -36,7 +37,7 @@ use crate::telemetry::trace;
 /// ```
 pub struct Outbox<DB: Database> {
     pub(crate) store: Arc<Store<DB>>,
-    pub(crate) bell: Arc<Bell>,
+    pub(crate) notifier: Arc<Notifier>,
     pub(crate) max_body_size: usize,
     pub(crate) keep_keys: Duration,
 }
@@ -52,20 +53,37 @@ impl Outbox<sqlx::Sqlite> {
     }
 }
 
+#[cfg(feature = "postgres")]
+impl Outbox<sqlx::Postgres> {
+    /// The outbox whose tables are in this schema, which must exist. Make one for each tenant's
+    /// schema: the search path of a transaction never changes where an outbox writes.
+    pub fn with_schema(self, schema: &str) -> Result<Self, ConfigError> {
+        /// Postgres cuts longer names short.
+        const LONGEST: usize = 63;
+        let is_name = (1..=LONGEST).contains(&schema.len()) && !schema.contains('\0');
+        ConfigError::unless(is_name, "schema", "1 to 63 bytes, with no NUL")?;
+        Ok(self.with_store(self.store.renamed(Some(schema), self.name())))
+    }
+}
+
 impl<DB: Database> Outbox<DB> {
-    /// The outbox named `outbox` in the database that `pool` leads to.
+    /// The outbox named `outbox` in the database that `pool` leads to. On Postgres, its tables are
+    /// where a connection of the pool first finds them.
     pub fn new(pool: Pool<DB>) -> Self {
-        let store = Arc::new(Store::new(pool, sql::DEFAULT_NAME));
+        let store = Arc::new(Store::new(pool));
         let (max_body_size, keep_keys) = (16 << 20, Duration::from_secs(24 * 3600));
-        Self { bell: Bell::shared(store.identity()), store, max_body_size, keep_keys }
+        Self { notifier: Notifier::shared(store.identity()), store, max_body_size, keep_keys }
     }
 
     /// Another outbox in the same database. The name prefixes its tables: 1 to 32 of `a-z`, `0-9`
     /// and `_`, starting with a letter.
     pub fn with_name(self, name: &str) -> Result<Self, ConfigError> {
         sql::check_name(name)?;
-        let store = Arc::new(self.store.reopen(self.pool().clone(), name));
-        Ok(Self { bell: Bell::shared(store.identity()), store, ..self })
+        Ok(self.with_store(self.store.renamed(self.store.schema(), name)))
+    }
+
+    fn with_store(&self, store: Store<DB>) -> Self {
+        Self { notifier: Notifier::shared(store.identity()), store: Arc::new(store), ..*self }
     }
 
     /// Refuses bodies over this many bytes. The default, 16 MiB, is also the broker's.
@@ -74,7 +92,8 @@ impl<DB: Database> Outbox<DB> {
         Self { max_body_size, ..self }
     }
 
-    /// How long an idempotency key is remembered, from when it is first stored. 24 hours by default.
+    /// How long an idempotency key is remembered after its message has left the outbox. 24 hours by
+    /// default.
     #[must_use]
     pub fn with_idempotency_period(self, period: Duration) -> Self {
         Self { keep_keys: period.min(LONGEST_DELAY), ..self }
@@ -100,7 +119,34 @@ impl<DB: Database> Outbox<DB> {
 
     /// The SQL that [`migrate`](Self::migrate) runs on an empty database, for another migration tool.
     pub fn migration_sql(&self) -> String {
-        self.store.migration_sql()
+        self.migration_sql_from(0)
+    }
+
+    /// The SQL that takes the tables from schema `version` to the current one. Run it in one
+    /// transaction. It is empty if `version` is current.
+    pub fn migration_sql_from(&self, version: u32) -> String {
+        self.store.migration_sql(version.into())
+    }
+
+    /// The settings that all processes of this outbox share.
+    ///
+    /// It only reads, so dropping the future is harmless.
+    pub async fn settings(&self) -> Result<Settings, Error> {
+        self.store.settings().await
+    }
+
+    /// Changes one of the shared settings. Every relay and consumer obeys within two seconds.
+    ///
+    /// If this future is dropped, the setting may or may not have changed.
+    pub async fn set(&self, setting: Setting) -> Result<(), Error> {
+        setting.check()?;
+        self.store.set(&setting).await
+    }
+
+    /// Closes the pool, for all clones, and the extra connection that SQLite writes through. It waits
+    /// for connections that are in use, so shut publishers and consumers down first.
+    pub async fn close(&self) {
+        self.store.close().await;
     }
 
     /// Begins a plain sqlx transaction. On Postgres this is `pool.begin()`. On SQLite it waits its
@@ -118,7 +164,7 @@ impl<DB: Database> Outbox<DB> {
     /// usable. If another open transaction holds its idempotency key, this waits for that to end,
     /// and fails with [`Error::TimedOut`] after 30 s; then roll back.
     ///
-    /// If cancelled, it may or may not have written the message: roll back.
+    /// If this future is dropped, roll the transaction back.
     pub async fn enqueue(
         &self,
         tx: &mut DB::Connection,
@@ -130,7 +176,7 @@ impl<DB: Database> Outbox<DB> {
     /// Like [`enqueue`](Self::enqueue) for each of `messages`, in order and in few statements. If
     /// one is refused, none is written.
     ///
-    /// If cancelled, it may have written some of them: roll back.
+    /// If this future is dropped, roll the transaction back.
     #[tracing::instrument(name = "enqueue", level = "debug", skip_all, fields(outbox = self.name()))]
     pub async fn enqueue_all(
         &self,
@@ -141,7 +187,7 @@ impl<DB: Database> Outbox<DB> {
         let checked = Checked::all(messages, self.max_body_size)?;
         let rows: Vec<_> = checked.into_iter().map(NewRow::unclaimed).collect();
         let stored = self.store.insert_in(tx, &rows, self.keep_keys).await?;
-        self.bell.ring_for(&rows, &stored);
+        self.notifier.announce_rows(&rows, &stored);
         let enqueued = rows.iter().zip(stored).map(|(row, stored)| {
             let (message, duplicate) = (row.message(), stored.first.is_some());
             let id = stored.first.map_or_else(|| message.id.clone(), |(id, _)| id);
@@ -155,7 +201,7 @@ impl<DB: Database> Outbox<DB> {
     /// Withdraws every message with this id, if the transaction that `tx` is in commits. This frees
     /// an ordering key, but not an idempotency key.
     ///
-    /// If cancelled, it may have done part of its work: roll back.
+    /// If this future is dropped, roll the transaction back.
     pub async fn cancel(&self, tx: &mut DB::Connection, id: &str) -> Result<Cancellation, Error> {
         self.store.cancel(tx, id).await
     }
@@ -182,7 +228,7 @@ impl<DB: Database> Outbox<DB> {
 
 impl<DB: Database> Clone for Outbox<DB> {
     fn clone(&self) -> Self {
-        Self { store: self.store.clone(), bell: self.bell.clone(), ..*self }
+        Self { store: self.store.clone(), notifier: self.notifier.clone(), ..*self }
     }
 }
 

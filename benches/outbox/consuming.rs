@@ -10,12 +10,12 @@ use crate::support::*;
 use crate::trial::Trial;
 use crate::workloads::Reader;
 
-/// The consumer's defaults.
+/// The hand-written loop's prefetch and handlers.
 const PREFETCH: u16 = 64;
 const HANDLERS: usize = 8;
 const EFFECT: &str = "INSERT INTO orders (data) VALUES ($1)";
 
-/// What the inbox runs.
+/// How the hand-written loop records an id.
 fn record<DB: TestDb>() -> &'static str {
     if DB::POSTGRES {
         "INSERT INTO outbox_inbox (consumer, id, expires_at)
@@ -40,8 +40,16 @@ impl<DB: TestDb> Trial<'_, DB> {
                 self.by_hand(inbox.then_some(&outbox)).await;
                 (stopwatch.stop(messages), inbox.then_some("orders"))
             }
-            Reader::Consumer { inbox } => {
-                let consumer = if inbox {
+            Reader::Consumer { .. } | Reader::Batches => {
+                let inbox = reader != Reader::Consumer { inbox: false };
+                let consumer = if reader == Reader::Batches {
+                    let started = builder.start_batch(|tx, deliveries| {
+                        let rows = vec![format!("({})", DB::blob(b"1")); deliveries.len()];
+                        let sql = format!("INSERT INTO orders (data) VALUES {}", rows.join(","));
+                        Box::pin(async { Ok(DB::run(tx, sql).await?) })
+                    });
+                    started.await.unwrap()
+                } else if inbox {
                     let started =
                         builder.start(|tx, _| Box::pin(DB::add_row(tx, EFFECT, b"1").map(Ok)));
                     started.await.unwrap()

@@ -39,7 +39,12 @@ impl Source {
             Message::new(&self.exchange, key, self.body.clone()).with_id(format!("{number:036}"));
         match self.job.extra {
             Extra::OrderingKeys(keys) => {
-                message.with_ordering_key(format!("key-{}", number % keys))
+                let key = format!("key-{}", number % keys);
+                // Bare lapin fills a consumer's queue, and must send what the relay would.
+                match self.job.kind {
+                    Kind::Consume(_) => message.with_header("x-outbox-ordering-key", key),
+                    _ => message.with_ordering_key(key),
+                }
             }
             Extra::Delay(millis) => message.with_delay(ms(millis)),
             Extra::IdempotencyKey => message.with_idempotency_key(format!("key-{number}")),

@@ -32,8 +32,14 @@ pub enum Kind {
 /// With the inbox, each message is recorded and adds a business row. Without, it is only acked.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Reader {
-    ByHand { inbox: bool },
-    Consumer { inbox: bool },
+    ByHand {
+        inbox: bool,
+    },
+    Consumer {
+        inbox: bool,
+    },
+    /// `start_batch`, whose handler adds all of its business rows with one statement.
+    Batches,
     Archiver,
 }
 
@@ -143,9 +149,11 @@ pub fn all() -> Vec<Workload> {
         ..drain
     });
     let beside_database = |name, job| beside(name, job, Job { kind: Kind::ReadAndDelete, ..job });
-    let consume = |name, messages, reader, inbox| {
-        let by = |reader| Job { kind: Kind::Consume(reader), messages, ..drain };
-        beside(name, by(reader), by(Reader::ByHand { inbox }))
+    let consume = |name, job: Job, messages, reader, inbox| {
+        let by = |reader, messages| Job { kind: Kind::Consume(reader), messages, ..job };
+        // Batches need more messages to be timed well than the loop has time for.
+        let by_hand = if inbox { 10_000 } else { messages };
+        beside(name, by(reader, messages), by(Reader::ByHand { inbox }, by_hand))
     };
     vec![
         Workload { rivals: DRAIN_RIVALS, ..beside_bare("drain", drain) },
@@ -184,8 +192,11 @@ pub fn all() -> Vec<Workload> {
         beside_drain("hook", Job { extra: Extra::ConfirmHook, ..drain }),
         beside_bare("headers", Job { messages: 30_000, extra: Extra::Headers(30), ..drain }),
         beside_bare("unique-routes", Job { extra: Extra::UniqueRoutingKey, ..drain }),
-        consume("consume-inbox", 10_000, Reader::Consumer { inbox: true }, true),
-        consume("consume", 50_000, Reader::Consumer { inbox: false }, false),
-        consume("archive", 50_000, Reader::Archiver, false),
+        consume("consume-inbox", drain, 10_000, Reader::Consumer { inbox: true }, true),
+        consume("consume-keys", keyed, 10_000, Reader::Consumer { inbox: true }, true),
+        consume("consume-batch", drain, 50_000, Reader::Batches, true),
+        consume("consume-batch-keys", keyed, 50_000, Reader::Batches, true),
+        consume("consume", drain, 50_000, Reader::Consumer { inbox: false }, false),
+        consume("archive", drain, 50_000, Reader::Archiver, false),
     ]
 }

@@ -135,7 +135,7 @@ impl ConfirmChannel {
                     message.routing_key().into(),
                     options,
                     message.body(),
-                    message.properties.clone().with_message_id(message.id().into()),
+                    message.wire_properties(),
                 )
                 .await;
             let confirmation = match written {

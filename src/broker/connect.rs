@@ -5,7 +5,6 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_rs::Runtime;
-use backon::{BackoffBuilder, ExponentialBuilder};
 use lapin::protocol::constants::REPLY_SUCCESS;
 use lapin::tcp::OwnedTLSConfig;
 use lapin::uri::{AMQPScheme, AMQPUri};
@@ -13,9 +12,11 @@ use lapin::{AsyncTcpStream, Connection, ConnectionProperties, ErrorKind};
 use parking_lot::Mutex;
 use socket2::SockRef;
 
+use super::byte_budget::ByteBudget;
 use super::unreadable::{self, FilteredStream, Replaced};
 use super::{Broker, Source, address};
 use crate::error::BoxError;
+use crate::util::backoff::doubling;
 use crate::util::text;
 use crate::util::user_code::guarded;
 
@@ -39,13 +40,23 @@ pub(super) struct Connected {
     pub(super) connection: Connection,
     /// Always empty for [`Broker::connect_with`], whose bytes this crate never sees.
     pub(super) replaced: Replaced,
+    /// Has no effect for [`Broker::connect_with`], for the same reason.
+    pub(super) budget: ByteBudget,
     _socket: Arc<Socket>,
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        // A stalled stream would not see that its socket has been shut down.
+        self.budget.discard_deliveries();
+    }
 }
 
 impl Connected {
     /// Closes with AMQP's handshake, and returns whether the broker answered. If so, the broker has
     /// read all that was sent. Dropping the connection instead only closes the socket.
     pub(super) async fn close(&self) -> bool {
+        self.budget.discard_deliveries();
         let closing = self.connection.close(REPLY_SUCCESS, "shut down".into());
         matches!(tokio::time::timeout(CLOSE_DEADLINE, closing).await, Ok(Ok(())))
     }
@@ -72,14 +83,11 @@ impl Drop for Socket {
 /// Waits before asking the broker again, after this many failures in a row.
 pub(super) async fn back_off(failures: usize) {
     // From 50 ms, so that a blip costs little, to 2 s, so that a recovery is soon noticed.
-    let backoff = ExponentialBuilder::new()
-        .with_min_delay(Duration::from_millis(50))
-        .with_max_delay(Duration::from_secs(2))
-        .with_jitter()
-        .without_max_times();
-    // The delay is at its cap well before the 16th step, so further steps need not be computed.
-    if let Some(wait) = failures.checked_sub(1).and_then(|step| backoff.build().nth(step.min(16))) {
-        tokio::time::sleep(wait).await;
+    const WAITS: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(2)];
+    if failures > 0 {
+        let wait = doubling(WAITS, failures.try_into().unwrap_or(u32::MAX));
+        // Jitter keeps many processes from coming back at the same moment.
+        tokio::time::sleep(wait.mul_f64(1.0 + fastrand::f64())).await;
     }
 }
 
@@ -88,7 +96,8 @@ pub(super) async fn connect(broker: &Broker, first_url: usize) -> Result<Connect
     match &broker.0 {
         Source::Custom(connect) => {
             let connection = answer(async { connect().await }).await?;
-            Ok(Connected { connection, replaced: Replaced::default(), _socket: Arc::default() })
+            let (replaced, budget, _socket) = Default::default();
+            Ok(Connected { connection, replaced, budget, _socket })
         }
         Source::Urls(uris, tls) => {
             let mut failures = Vec::new();
@@ -132,6 +141,8 @@ pub(super) fn refused_argument(name: &str, error: &lapin::Error) -> bool {
 async fn open(uri: AMQPUri, tls: Arc<OwnedTLSConfig>) -> Result<Connected, BoxError> {
     let (socket, replaced) = (Arc::<Socket>::default(), Replaced::default());
     let (slot, for_filter) = (Arc::downgrade(&socket), replaced.clone());
+    let budget = ByteBudget::default();
+    let filter_budget = budget.clone();
     let properties = ConnectionProperties::default().with_connection_name("lapin-outbox".into());
     let runtime = Runtime::tokio_current();
     let connection = Connection::connector(
@@ -149,9 +160,11 @@ async fn open(uri: AMQPUri, tls: Arc<OwnedTLSConfig>) -> Result<Connected, BoxEr
                 AMQPScheme::AMQPS => stream.into_tls(host, OwnedTLSConfig::as_ref(&tls)).await?,
             };
             // `Plain` means only that lapin adds no TLS of its own on top.
-            Ok(AsyncTcpStream::Plain(FilteredStream::new(transport, for_filter.clone())))
+            let filtered =
+                FilteredStream::new(transport, for_filter.clone(), filter_budget.clone());
+            Ok(AsyncTcpStream::Plain(filtered))
         },
         properties,
     );
-    Ok(Connected { connection: connection.await?, replaced, _socket: socket })
+    Ok(Connected { connection: connection.await?, replaced, budget, _socket: socket })
 }

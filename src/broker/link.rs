@@ -173,7 +173,7 @@ impl Session {
         }
     }
 
-    fn publish(&mut self, outgoing: Outgoing, now: Instant, reports: &mut Vec<Report>) {
+    fn publish(&mut self, mut outgoing: Outgoing, now: Instant, reports: &mut Vec<Report>) {
         if let Err(flaw) = outgoing.fit(&self.connected.connection) {
             let verdict = Verdict::Failed(Reason::Invalid, flaw.to_string());
             return reports.push(Report::Verdict(outgoing.seq, verdict));

@@ -1,5 +1,6 @@
 //! The only code that drives lapin.
 
+mod byte_budget;
 mod channel;
 mod connect;
 mod declare;
@@ -17,6 +18,7 @@ pub(crate) mod verdict;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use lapin::Connection;
@@ -55,11 +57,16 @@ impl Broker {
         Self::urls([url])
     }
 
-    /// The nodes of one cluster, tried in turn until one answers.
+    /// The nodes of one cluster, tried in turn until one answers. Every URL must name the same
+    /// virtual host.
     pub fn urls(urls: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
         let uris = urls.into_iter().map(|url| parse(url.as_ref()));
         let uris = uris.collect::<Result<Arc<[_]>, _>>()?;
         ConfigError::unless(!uris.is_empty(), "urls", "at least one URL")?;
+        if let Some([first, other]) = uris.array_windows().find(|[a, b]| a.vhost != b.vhost) {
+            let (first, other) = (first.vhost.clone(), other.vhost.clone());
+            return Err(ConfigError::VirtualHostsDiffer { first, other });
+        }
         Ok(Self(Source::Urls(uris, Arc::default())))
     }
 
@@ -89,6 +96,33 @@ impl Broker {
             let connecting = connect();
             Box::pin(async { connecting.await.map_err(Into::into) })
         })))
+    }
+
+    /// The virtual host that the URL names. `None` for [`connect_with`](Self::connect_with).
+    ///
+    /// ```
+    /// let broker = lapin_outbox::Broker::url("amqp://localhost/orders")?;
+    /// assert_eq!(broker.virtual_host(), Some("orders"));
+    /// # Ok::<(), lapin_outbox::ConfigError>(())
+    /// ```
+    pub fn virtual_host(&self) -> Option<&str> {
+        Some(&self.uris().first()?.vhost)
+    }
+
+    /// The heartbeat that the URL asks for; of several URLs, the longest. `None` if the heartbeat
+    /// is unknown, or if any URL sets it to 0.
+    pub(crate) fn heartbeat(&self) -> Option<Duration> {
+        let seconds =
+            self.uris().iter().map(|uri| uri.query.heartbeat.filter(|seconds| *seconds > 0));
+        let longest = seconds.collect::<Option<Vec<_>>>()?.into_iter().max()?;
+        Some(Duration::from_secs(longest.into()))
+    }
+
+    fn uris(&self) -> &[AMQPUri] {
+        match &self.0 {
+            Source::Urls(uris, _) => uris,
+            Source::Custom(_) => &[],
+        }
     }
 }
 
@@ -126,5 +160,19 @@ impl fmt::Debug for Broker {
             }
             Source::Custom(_) => f.write_str("Broker(custom)"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_heartbeat_is_the_longest_that_a_url_asks_for_and_none_if_one_asks_for_zero() {
+        let seconds =
+            |urls: &[&str]| Broker::urls(urls).unwrap().heartbeat().map(|one| one.as_secs());
+        assert_eq!(seconds(&["amqp://a"]), Some(10));
+        assert_eq!(seconds(&["amqp://a", "amqp://b?heartbeat=30"]), Some(30));
+        assert_eq!(seconds(&["amqp://a", "amqp://b?heartbeat=0"]), None);
     }
 }

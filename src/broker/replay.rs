@@ -150,7 +150,7 @@ impl ReplayRouter {
         let mut message = Message::clone(&stored.message).with_header(name, value);
         message.destination = to;
         let Ok(properties) = wire::encode(&message.properties) else { return stored };
-        let readdressed =
+        let mut readdressed =
             Outgoing { message: Arc::new(message), properties_size: properties.len(), ..stored };
         if readdressed.fit(&self.connected.connection).is_ok() { readdressed } else { stored }
     }

@@ -15,7 +15,6 @@ const EMPTY_AFTER: Duration = Duration::from_secs(2);
 
 /// Where to start reading a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(dead_code)] // Temporary: for the reader.
 pub(crate) enum StreamOffset {
     /// The oldest message that the stream still has.
     First,

@@ -28,9 +28,17 @@ pub(crate) struct Outgoing {
 
 impl Outgoing {
     /// Checks that the properties fit one frame. Larger ones would close the connection.
-    pub(super) fn fit(&self, connection: &Connection) -> Result<(), InvalidMessage> {
+    ///
+    /// Leaves out the ordering key's header if only that header does not fit, as can happen to a row
+    /// that an earlier version stored, or on a connection with a small `frame_max`.
+    pub(super) fn fit(&mut self, connection: &Connection) -> Result<(), InvalidMessage> {
         let frame_max = connection.configuration().frame_max() as usize;
-        wire::fit(self.properties_size, self.message.id(), frame_max)
+        let fit = |size| wire::fit(size, self.message.id(), frame_max);
+        if fit(self.properties_size + self.message.ordering_key_header_size()).is_err() {
+            fit(self.properties_size)?;
+            Arc::make_mut(&mut self.message).ordering_key = None;
+        }
+        Ok(())
     }
 
     /// Clears `mandatory` on a direct reply. Before 4.2, RabbitMQ returns such a reply even when it
@@ -80,10 +88,8 @@ pub(crate) enum Report {
     /// A connection ended, for this reason.
     Disconnected(String),
     /// The connection's virtual host. Comes before each `State(Connected)`.
-    #[allow(dead_code)] // Temporary: for the relay.
     VirtualHost(String),
     /// All that is undeclared now. Comes before each `State(Connected)`, and at each change.
-    #[allow(dead_code)] // Temporary: for the relay.
     Undeclared(Vec<Undeclared>),
 }
 

@@ -5,28 +5,25 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use tokio::sync::watch;
-use tokio::time::timeout;
 
 use super::death;
+use super::handover::Handover;
+use super::reader::{Reader, Recipient, Until};
 use crate::broker::Broker;
-use crate::broker::subscription::{Ack, Feed, SubscribeOptions, Subscriber, Subscription};
+use crate::broker::subscription::Feed;
 use crate::error::Error;
-use crate::message::{Checked, Destination};
 use crate::model::delivery::Received;
 use crate::outbox::Outbox;
-use crate::store::settle::Write;
-use crate::store::{Database, insist};
-use crate::telemetry::log::{Throttle, Topic};
+use crate::store::Database;
+use crate::store::inbox::{Fate, Inbox, Incoming};
+use crate::telemetry::log::Throttle;
 use crate::telemetry::meter::Meter;
 use crate::topology::Topology;
+use crate::util::task::DROP_DEADLINE;
 
-/// A queue that says it is empty, and sends nothing for this long before and after, is.
-const QUIET: Duration = Duration::from_millis(50);
-/// How long a batch in hand has to commit, once the archiver is asked to stop.
-const GRACE: Duration = Duration::from_secs(5);
-const BATCH_BYTES: usize = 4 << 20;
+/// The name under which archivers record how far they have read a stream.
+const NAME: &str = "(archiver)";
 
 /// Moves the messages of a dead-letter or unrouted queue into the outbox's dead letters, where
 /// they can be seen and replayed. It acks each only after the commit, so a fault can archive a
@@ -67,7 +64,8 @@ impl<DB: Database> Archiver<DB> {
         self
     }
 
-    /// The most messages that are unacked, and so in memory, at once: 500 by default.
+    /// The most messages that are unacked at once: 500 by default. Their bodies are also limited to
+    /// 32 MiB, and one message more.
     #[must_use]
     pub fn with_prefetch(mut self, messages: u16) -> Self {
         self.feed.prefetch = messages;
@@ -80,23 +78,16 @@ impl<DB: Database> Archiver<DB> {
     }
 
     /// Archives until `stop` completes, outlasting any outage of the broker or the database. It
-    /// fails only at the start, over its settings or the schema.
+    /// fails only at the start, over its settings, the schema or the virtual host.
     ///
     /// If cancelled rather than stopped, the batch in hand may be archived again later.
     pub async fn run_until(&self, stop: impl Future<Output = ()>) -> Result<(), Error> {
-        let mut subscriber = self.prepare().await?;
         let (stopping, stopped) = watch::channel(false);
-        let work = async {
-            while !*stopped.borrow() {
-                if let Err(why) = self.session(&mut subscriber, Until::Stopped(&stopped)).await {
-                    self.log.warn(Topic::BrokerDown, format_args!("not archiving: {why}"));
-                }
-            }
-        };
+        let work = self.reader(Until::Stopped(stopped)).await?.run();
         let grace = async {
             stop.await;
             stopping.send_replace(true);
-            tokio::time::sleep(GRACE).await;
+            tokio::time::sleep(DROP_DEADLINE).await;
         };
         tokio::select! {
             () = work => {}
@@ -110,113 +101,42 @@ impl<DB: Database> Archiver<DB> {
     ///
     /// If cancelled, the batch in hand may be archived again later.
     pub async fn run_until_empty(&self) -> Result<(), Error> {
-        let mut subscriber = self.prepare().await?;
-        // Each run that took messages only to give them back would bring them nearer to their
-        // queue's delivery limit.
-        let (routed, (properties, body)) = (Destination::new("", ""), Default::default());
-        let sample = self.letter(Received { routed, properties, body, unreadable: None });
-        self.outbox.store.try_adopting(&[sample]).await?;
-        self.session(&mut subscriber, Until::Empty).await
+        self.reader(Until::Empty).await?.read_once().await
     }
 
-    fn letter(&self, received: Received) -> (Checked, Write) {
+    async fn reader(&self, until: Until) -> Result<Reader<DB, Self>, Error> {
+        let (handover, store) = (Handover::new(&self.feed, None)?, self.outbox.store.clone());
+        store.settings().await?.check_virtual_host(self.feed.broker.virtual_host())?;
+        let (queue, name) = (self.feed.queue.clone(), NAME.to_owned());
+        let inbox =
+            Inbox { lane: store.lane(&queue, &name).await?, queue, name, period: Duration::ZERO };
+        Ok(Reader {
+            store,
+            inbox,
+            handover,
+            recipient: self.clone(),
+            errors: Default::default(),
+            until,
+        })
+    }
+}
+
+impl<DB: Database> Recipient for Archiver<DB> {
+    const LIMITS_BACKLOG: bool = false;
+
+    fn convert(&self, received: Received) -> Incoming {
         death::letter(received, &self.feed.queue, &self.feed.topology)
     }
 
-    async fn prepare(&self) -> Result<Subscriber, Error> {
-        let subscriber = self.feed.subscriber()?;
-        self.outbox.store.check_schema().await?;
-        Ok(subscriber)
-    }
-
-    async fn session(&self, subscriber: &mut Subscriber, until: Until<'_>) -> Result<(), Error> {
-        let mut subscription = tokio::select! {
-            subscribed = subscriber.subscribe(SubscribeOptions::default()) => {
-                subscribed.map_err(Error::Broker)?
-            }
-            () = until.stopped() => return Ok(()),
-        };
-        let outcome = async {
-            while let Some(first) = until.next(&mut subscription).await.map_err(Error::Broker)? {
-                self.archive(first, &mut subscription, until).await?;
-            }
-            Ok(())
-        };
-        let outcome = outcome.await;
-        subscriber.end(subscription).await;
-        outcome
-    }
-
-    /// Archives `first` together with whatever else has arrived.
-    async fn archive(
-        &self,
-        first: (Received, Ack),
-        subscription: &mut Subscription,
-        until: Until<'_>,
-    ) -> Result<(), Error> {
-        let (mut bytes, mut rows, mut last) = (first.0.body.len(), Vec::new(), first.1);
-        rows.push(self.letter(first.0));
-        let mut ended = Ok(());
-        while bytes < BATCH_BYTES
-            && let Some(next) = subscription.next().now_or_never()
-            && let Ok((received, ack)) = next.map_err(|end| ended = Err(Error::Broker(end.into())))
-        {
-            (bytes, last) = (bytes + received.body.len(), ack);
-            rows.push(self.letter(received));
-        }
-        let adopt = || self.outbox.store.adopt(&rows);
-        if matches!(until, Until::Empty) {
-            adopt().await?;
-        } else {
-            insist(adopt, |error| drop(self.log.database("use the database", error))).await;
-        }
-        last.this_and_all_before().await;
-        self.archived.fetch_add(rows.len() as u64, Relaxed);
-        for (copy, write) in &rows {
-            if let Write::Bury(failed) = write
+    fn stored(&self, stored: &[Incoming], _duplicates: u64) {
+        self.archived.fetch_add(stored.len() as u64, Relaxed);
+        for Incoming { checked, fate, .. } in stored {
+            if let Fate::Dead { failed, .. } = fate
                 && let Some(failure) = failed.history.0.last()
             {
-                self.log.failed(&self.meter, copy.message.id(), failure, None);
+                self.log.failed(&self.meter, checked.message.id(), failure, None);
             }
         }
-        ended
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Until<'a> {
-    Stopped(&'a watch::Receiver<bool>),
-    Empty,
-}
-
-impl Until<'_> {
-    async fn stopped(self) {
-        match self {
-            Self::Stopped(stopped) => drop(stopped.clone().wait_for(|stopped| *stopped).await),
-            Self::Empty => std::future::pending().await,
-        }
-    }
-
-    /// The next message, unless it is time to end.
-    async fn next(
-        self,
-        subscription: &mut Subscription,
-    ) -> Result<Option<(Received, Ack)>, String> {
-        if let Self::Stopped(_) = self {
-            return tokio::select! {
-                biased;
-                () = self.stopped() => Ok(None),
-                next = subscription.next() => Ok(Some(next?)),
-            };
-        }
-        let mut empty_answers = 0;
-        while empty_answers < 2 {
-            if let Ok(next) = timeout(QUIET, subscription.next()).await {
-                return Ok(Some(next?));
-            }
-            empty_answers = if subscription.depth().await? == 0 { empty_answers + 1 } else { 0 };
-        }
-        Ok(subscription.next().now_or_never().transpose()?)
     }
 }
 

@@ -7,8 +7,9 @@ use lapin::types::{AMQPValue, FieldTable};
 
 use crate::message::{Checked, Destination, count_of, text_of, wire};
 use crate::model::delivery::{Delivery, Received, Unreadable};
-use crate::model::failure::{Failure, History, Reason};
-use crate::store::settle::{Failed, Write};
+use crate::model::failure::{ARCHIVED_FROM, Failure, History, Reason};
+use crate::store::inbox::{Fate, Incoming};
+use crate::store::job::{Failed, Lane};
 use crate::topology::Topology;
 use crate::util::text;
 
@@ -68,11 +69,7 @@ struct Cause {
 
 /// The dead letter for a message, readable or not, that an archiver took from the queue `archive`.
 /// `topology` shows whether an alternate exchange feeds that queue.
-pub(super) fn letter(
-    mut received: Received,
-    archive: &str,
-    topology: &Topology,
-) -> (Checked, Write) {
+pub(super) fn letter(mut received: Received, archive: &str, topology: &Topology) -> Incoming {
     let unreadable = received.unreadable.take();
     let unrouted = topology.is_unrouted(&received.routed.exchange, archive);
     let replayed_to = received.replayed_to().map(str::to_owned);
@@ -88,13 +85,13 @@ pub(super) fn letter(
         Some(Death { queue, reason, count, at, .. }) => {
             let again = count.filter(|count| *count > 1).map(|count| format!(" {count} times"));
             let what = format!("died in {queue:?}{}", again.unwrap_or_default());
-            (delivery.copy_for(&queue, None), reason, what, at)
+            (delivery.copy_for(&queue), reason, what, at)
         }
         None if unrouted => {
             // A policy can give the replay exchange an alternate exchange. A replay that ends up
             // there is still meant for one queue alone.
             let copy = match replayed_to {
-                Some(queue) => delivery.copy_for(&queue, None),
+                Some(queue) => delivery.copy_for(&queue),
                 None => delivery.copy_as_published(),
             };
             (copy, Reason::Unroutable, "no binding matched".into(), None)
@@ -109,16 +106,16 @@ pub(super) fn letter(
             (delivery.copy_with_no_destination(), reason, what, None)
         }
     };
-    let cause = Cause { reason, detail: format!("{what}; archived from {archive:?}"), at };
+    let cause = Cause { reason, detail: format!("{what}{ARCHIVED_FROM}{archive:?}"), at };
     bury(delivery, copy, cause, unreadable)
 }
 
 /// The `invalid` dead letter for a message from `queue` that lapin could not parse. The letter is
 /// addressed to `queue`.
-pub(super) fn unreadable_letter(mut received: Received, queue: &str) -> (Checked, Write) {
+pub(super) fn unreadable_letter(mut received: Received, queue: &str) -> Incoming {
     let unreadable = received.unreadable.take();
     let delivery = Delivery::new(received);
-    let copy = delivery.copy_for(queue, None);
+    let copy = delivery.copy_for(queue);
     let cause =
         Cause { reason: Reason::Invalid, detail: format!("taken from {queue:?}"), at: None };
     bury(delivery, copy, cause, unreadable)
@@ -130,7 +127,7 @@ fn bury(
     mut copy: Checked,
     mut cause: Cause,
     unreadable: Option<Unreadable>,
-) -> (Checked, Write) {
+) -> Incoming {
     if let Some(Unreadable { properties, detail }) = unreadable {
         (cause.reason, cause.detail) = (Reason::Invalid, format!("{detail}; {}", cause.detail));
         // If only the exchange or routing key was unreadable, the copy has all of the properties
@@ -140,6 +137,8 @@ fn bury(
         }
     }
     let (attempts, destination) = (delivery.attempt(), copy.message.destination.clone());
+    let origin = (destination.exchange.is_empty() && !destination.routing_key.is_empty())
+        .then(|| delivery.storable_destination());
     let mut history: History = delivery.history;
     history.push(Failure {
         reason: cause.reason,
@@ -148,5 +147,10 @@ fn bury(
         destination: destination.clone(),
         at: cause.at.unwrap_or_else(SystemTime::now),
     });
-    (copy, Write::Bury(Box::new(Failed { attempts, destination, history })))
+    let fate = Fate::Dead {
+        failed: Failed { attempts, destination, history },
+        origin,
+        lane: Lane::OUTGOING,
+    };
+    Incoming { checked: copy, offset: None, fingerprint: None, fate }
 }

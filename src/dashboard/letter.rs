@@ -7,16 +7,14 @@ use maud::html;
 use super::layout::{Page, destination, name, number, table, time, why};
 use super::params::{Params, View, bad};
 use super::{Problem, action, body};
-use crate::model::letter::{DeadLetter, Filter};
+use crate::model::letter::DeadLetter;
 use crate::outbox::Outbox;
 use crate::store::Database;
 
 async fn find<DB: Database>(outbox: &Outbox<DB>, params: &Params) -> Result<DeadLetter, Problem> {
     let sequence = params.letter.ok_or_else(|| bad("The address names no letter."))?;
-    let mut page =
-        outbox.dead_letters().list(Filter::all().with_discarded().sequence(sequence), 1).await?;
     let gone = "There is no such dead letter. It may have been replayed or purged.";
-    page.letters.pop().ok_or(Problem(StatusCode::NOT_FOUND, gone.into()))
+    outbox.store.letter(sequence).await?.ok_or(Problem(StatusCode::NOT_FOUND, gone.into()))
 }
 
 pub(super) async fn download<DB: Database>(

@@ -7,6 +7,15 @@ pub enum ConfigError {
     /// The broker's URL is malformed.
     #[error("bad broker URL: {0}; write it like amqp://user:password@host:5672/%2f")]
     BadUrl(String),
+    /// The URLs given to [`Broker::urls`](crate::Broker::urls) name different virtual hosts, so a
+    /// failover would send messages somewhere else.
+    #[error("the broker URLs must name one virtual host, but name {first:?} and {other:?}")]
+    VirtualHostsDiffer {
+        /// The virtual host of the first URL.
+        first: String,
+        /// The first virtual host that differs.
+        other: String,
+    },
     /// A certificate or key cannot be used.
     #[error("cannot set up TLS: {0}")]
     Tls(&'static str),

@@ -28,17 +28,38 @@ pub enum Error {
         /// Its id, cut to 255 bytes.
         id: String,
         /// What is wrong with it.
+        #[source]
         cause: InvalidMessage,
     },
     /// A replay was aimed at a destination that AMQP cannot express.
     #[error("cannot replay there: {0}")]
-    InvalidDestination(InvalidMessage),
+    InvalidDestination(#[source] InvalidMessage),
+    /// Some of the letters to replay have no known destination. Nothing was replayed.
+    #[error(
+        "{count} of these dead letters have no known destination; say where they go \
+         (`replay_to`, or --to-exchange and --to-routing-key), or leave them out"
+    )]
+    NoDestination {
+        /// How many.
+        count: u64,
+    },
+    /// The broker's virtual host is not the one that the outbox serves.
+    #[error(
+        "the outbox serves the virtual host {served:?}, but the broker's is {given:?}; give each \
+         virtual host an outbox with its own name, or move this one with `lapin-outbox set vhost`"
+    )]
+    WrongVirtualHost {
+        /// The outbox's.
+        served: String,
+        /// The broker's.
+        given: String,
+    },
     /// The connection is not in a transaction that sqlx began.
     #[error("the connection is not in a transaction; use `outbox.begin()`, or `publish` instead")]
     NotInTransaction,
-    /// A consumer's handler holds SQLite's one write lock, so it cannot write apart from that.
+    /// A handler or a hook holds SQLite's one write lock, so it cannot write apart from that.
     #[error(
-        "on SQLite a handler cannot `publish` or `begin`; `enqueue` in the transaction that it is given"
+        "on SQLite a handler or hook cannot `publish` or `begin`; `enqueue` in the transaction that it is given"
     )]
     InHandler,
     /// The outbox's tables do not exist, or are from an older release.
@@ -74,7 +95,7 @@ pub enum Error {
     #[error(transparent)]
     Config(#[from] ConfigError),
     /// The publisher or consumer was shut down.
-    #[error("it has been shut down")]
+    #[error("the publisher or consumer has been shut down")]
     ShutDown,
     /// The broker could not be reached, or ended the connection.
     #[error("{0}")]
@@ -90,9 +111,17 @@ pub enum Error {
     /// The database did not answer in time.
     #[error("the database did not answer within {0:?}")]
     TimedOut(Duration),
-    /// The database refused, or could not be reached.
+    /// The database refused, or could not be reached. This is no `source`, because the `Debug` of a
+    /// Postgres error can quote a row.
     #[error("{0}")]
     Database(sqlx::Error),
+}
+
+/// So that `?` works on [`Message::json`](crate::Message::json). There is no message yet, so no id.
+impl From<InvalidMessage> for Error {
+    fn from(cause: InvalidMessage) -> Self {
+        Self::InvalidMessage { index: 0, id: String::new(), cause }
+    }
 }
 
 impl From<sqlx::Error> for Error {

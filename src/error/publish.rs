@@ -14,6 +14,7 @@ pub enum PublishError {
         /// The ids of the messages, in the order given.
         ids: Vec<String>,
         /// What went wrong.
+        #[source]
         cause: std::sync::Arc<Error>,
     },
     /// The database went away before it answered. Publish again under the same id, so that
@@ -23,6 +24,7 @@ pub enum PublishError {
         /// The ids of the messages, in the order given.
         ids: Vec<String>,
         /// What went wrong.
+        #[source]
         cause: std::sync::Arc<Error>,
     },
 }

@@ -16,7 +16,7 @@ const LONGEST_EXPIRATION_MS: u64 = 315_360_000_000;
 
 /// A message that passed every check, with its properties as they will be stored.
 #[derive(Clone)]
-pub struct Checked {
+pub(crate) struct Checked {
     pub(crate) message: Arc<Message>,
     pub(crate) properties: Vec<u8>,
 }
@@ -110,7 +110,8 @@ impl Message {
         self.check_schedule()?;
         // Encoding comes first: it bounds the nesting that `check_headers` walks.
         let encoded = wire::encode(&self.properties)?;
-        wire::fit(encoded.len(), &self.id, wire::DEFAULT_FRAME_MAX)?;
+        let size = encoded.len() + self.ordering_key_header_size();
+        wire::fit(size, &self.id, wire::DEFAULT_FRAME_MAX)?;
         self.check_headers()?;
         if let Some(expiration) = self.properties.expiration()
             && !expiration.as_str().parse().is_ok_and(|ms: u64| ms <= LONGEST_EXPIRATION_MS)

@@ -1,6 +1,6 @@
-//! A message that has come from a queue, and the copy of it that goes back there.
+//! A message that has come from a queue, and the copies of it that are stored.
 //!
-//! A copy is stored for the default exchange, with the queue's name as its routing key, so that it
+//! An archived copy is stored for the default exchange, with the queue's name as its routing key, so that it
 //! reaches that queue alone. Headers carry the original exchange and routing key.
 
 use std::fmt;
@@ -11,7 +11,10 @@ use lapin::types::{AMQPValue, FieldTable};
 use serde::de::DeserializeOwned;
 
 use crate::error::HandlerError;
-use crate::message::{Checked, Destination, HeaderValue, Message, count_of, short_string, text_of};
+use crate::message::wire::{self, ORDERING_KEY_HEADER};
+use crate::message::{
+    Checked, Destination, HeaderValue, Message, count_of, integer_of, short_string, text_of,
+};
 use crate::model::failure::{Failure, History};
 
 /// The headers exchange through which a copy reaches its queue with its original routing key.
@@ -20,6 +23,8 @@ pub(crate) const REPLAY_EXCHANGE: &str = "lapin-outbox.replay";
 pub(crate) const REPLAY_QUEUE: &str = "x-outbox-queue";
 const EXCHANGE: &str = "x-outbox-exchange";
 const ROUTING_KEY: &str = "x-outbox-routing-key";
+const REFERENCE: &str = "x-outbox-reference";
+/// These two are on retries that schema 1 sent through the broker.
 const ATTEMPTS: &str = "x-outbox-attempts";
 const HISTORY: &str = "x-outbox-history";
 /// The broker refuses a `user_id` from anyone but that user.
@@ -34,6 +39,8 @@ pub(crate) struct Received {
     pub(crate) routed: Destination,
     pub(crate) properties: BasicProperties,
     pub(crate) body: Bytes,
+    /// Whether the queue has delivered it before, with no ack.
+    pub(crate) redelivered: bool,
     /// Set if lapin could not parse the message. The body is still whole, and the other fields hold
     /// what could be read.
     pub(crate) unreadable: Option<Unreadable>,
@@ -65,6 +72,16 @@ pub(crate) fn original_routing_key(copy: &Message) -> Option<&str> {
     text_of(copy.header(ROUTING_KEY)?).filter(|key| short_string("routing key", key).is_ok())
 }
 
+/// A consumer's dead letter, made fit to send to a new destination.
+pub(crate) fn resendable(stored: &Message) -> Checked {
+    let delivery = Delivery::restored(stored, 0, History::default());
+    // Whoever replays it names one destination, and `CC` would add others.
+    let mut copy = delivery.copy(stored.destination.clone(), &["CC", "BCC"], Vec::new());
+    let message = std::sync::Arc::make_mut(&mut copy.message);
+    (message.id, message.ordering_key) = (stored.id.clone(), stored.ordering_key.clone());
+    copy
+}
+
 /// What a [`Consumer`](crate::Consumer) gives its handler. A retry or a replay looks like the
 /// first delivery, apart from [`attempt`](Self::attempt).
 #[derive(Clone)]
@@ -72,6 +89,7 @@ pub struct Delivery {
     destination: Destination,
     properties: BasicProperties,
     body: Bytes,
+    pub(crate) ordering_key: Option<String>,
     /// The attempts that have failed.
     attempts: u32,
     pub(crate) history: History,
@@ -96,7 +114,68 @@ impl Delivery {
             }
             properties = properties.with_headers(headers.into());
         }
-        Self { destination, properties, body, attempts, history }
+        let mut delivery =
+            Self { destination, properties, body, ordering_key: None, attempts, history };
+        delivery.ordering_key = delivery.header_text(ORDERING_KEY_HEADER).map(str::to_owned);
+        delivery
+    }
+
+    /// The delivery that [`to_store`](Self::to_store) made `stored` of.
+    pub(crate) fn restored(stored: &Message, attempts: u32, history: History) -> Self {
+        let Message { destination, properties, body, ordering_key, .. } = stored.clone();
+        let mut delivery = Self { destination, properties, body, ordering_key, attempts, history };
+        if delivery.ordering_key.is_none() {
+            delivery.ordering_key = delivery.header_text(ORDERING_KEY_HEADER).map(str::to_owned);
+        }
+        delivery
+    }
+
+    /// The message to store for a handler. Its properties stay as they came, `message_id` included.
+    pub(crate) fn to_store(&self) -> Checked {
+        let (to, id) = (self.storable_destination(), self.id());
+        let Ok(properties) = wire::encode(&self.properties) else {
+            let mut salvaged = self.copy(to, &[], Vec::new());
+            let message = std::sync::Arc::make_mut(&mut salvaged.message);
+            if id.is_some() {
+                message.properties = message.wire_properties();
+            }
+            return Checked::trusted(message.clone()).unwrap_or(salvaged);
+        };
+        let message = match id {
+            Some(id) => Message::from_parts(id.to_owned(), to, self.body.clone()),
+            None => Message::new(to.exchange, to.routing_key, self.body.clone()),
+        };
+        let message = self.properties.kind().iter().fold(message, |message, kind| {
+            message.with_properties(BasicProperties::default().with_type(kind.clone()))
+        });
+        Checked { message: message.into(), properties }
+    }
+
+    /// Where it was first published, as text that a database can hold.
+    pub(crate) fn storable_destination(&self) -> Destination {
+        let storable = |name: &str| crate::util::text::cut(name, 255).replace('\0', " ");
+        Destination::new(storable(self.exchange()), storable(self.routing_key()))
+    }
+
+    /// The key whose messages are handled in order: the producer's, or what
+    /// [`ordering_key_from`](crate::ConsumerBuilder::ordering_key_from) gave.
+    pub fn ordering_key(&self) -> Option<&str> {
+        self.ordering_key.as_deref()
+    }
+
+    /// The business reference in the header `x-outbox-reference`, if its producer set one.
+    pub fn reference(&self) -> Option<&str> {
+        self.header_text(REFERENCE)
+    }
+
+    /// One header, if it is text.
+    pub fn header_text(&self, name: &str) -> Option<&str> {
+        text_of(self.header(name)?)
+    }
+
+    /// One header, if it is a whole number of any AMQP type.
+    pub fn header_integer(&self, name: &str) -> Option<i64> {
+        integer_of(self.header(name)?)
     }
 
     /// Its `message_id`, unless that is missing or empty.
@@ -120,7 +199,7 @@ impl Delivery {
         &self.body
     }
 
-    /// The body, read as JSON. It fails for good, since a retry would bring the same body. The
+    /// The body, read as JSON. The failure is permanent, since a retry would bring the same body. The
     /// error quotes no value, because it is logged.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, HandlerError> {
         serde_json::from_slice(&self.body).map_err(|error| {
@@ -135,8 +214,8 @@ impl Delivery {
         })
     }
 
-    /// The AMQP properties. A retry or a replay has its `user_id` in the header `x-outbox-user-id`,
-    /// which the broker does not vouch for.
+    /// The AMQP properties. A replay that came through the broker has its `user_id` in the header
+    /// `x-outbox-user-id`, which the broker does not vouch for.
     pub fn properties(&self) -> &BasicProperties {
         &self.properties
     }
@@ -156,20 +235,10 @@ impl Delivery {
         self.history.0.last()
     }
 
-    /// How often a quorum queue has delivered it before, with no ack.
-    pub(crate) fn redeliveries(&self) -> u32 {
-        self.header(DELIVERY_COUNT).and_then(count_of).unwrap_or(0)
-    }
-
-    /// A copy for `queue` alone. One that is to be retried is given its `failures`, which end with
-    /// this attempt's.
-    pub(crate) fn copy_for(&self, queue: &str, failures: Option<&History>) -> Checked {
-        let mut added: Vec<(_, HeaderValue)> =
+    /// A copy for `queue` alone.
+    pub(crate) fn copy_for(&self, queue: &str) -> Checked {
+        let added =
             vec![(EXCHANGE, self.exchange().into()), (ROUTING_KEY, self.routing_key().into())];
-        if let Some(failures) = failures {
-            added.push((ATTEMPTS, i64::from(self.attempt()).into()));
-            added.push((HISTORY, failures.encode().into()));
-        }
         // The default exchange would take `CC` for more queues.
         self.copy(Destination::new("", queue), &["CC", "BCC"], added)
     }
@@ -182,9 +251,7 @@ impl Delivery {
 
     /// A copy for where it was first published.
     pub(crate) fn copy_as_published(&self) -> Checked {
-        let storable = |name: &str| crate::util::text::cut(name, 255).replace('\0', " ");
-        let to = Destination::new(storable(self.exchange()), storable(self.routing_key()));
-        self.copy(to, &[], Vec::new())
+        self.copy(self.storable_destination(), &[], Vec::new())
     }
 
     /// Never fails: the broker has accepted this message, so it must be kept whatever it holds.
@@ -237,14 +304,20 @@ mod tests {
 
     fn delivered(properties: BasicProperties, body: &'static str) -> Delivery {
         let routed = Destination::new("orders", "placed");
-        Delivery::new(Received { routed, properties, body: body.into(), unreadable: None })
+        Delivery::new(Received {
+            routed,
+            properties,
+            body: body.into(),
+            redelivered: false,
+            unreadable: None,
+        })
     }
 
     #[test]
     fn properties_that_lapin_will_not_send_are_kept_as_text() {
         let with_nul: ShortString = serde_json::from_str(r#""a\u0000b""#).unwrap();
         let properties = BasicProperties::default().with_correlation_id(with_nul);
-        let copy = delivered(properties, "body").copy_for("q", None).message;
+        let copy = delivered(properties, "body").copy_for("q").message;
         assert!(text_of(copy.header(UNSENDABLE).unwrap()).unwrap().contains(r"a\u0000b"));
         assert_eq!(
             (copy.body(), text_of(copy.header(EXCHANGE).unwrap())),

@@ -1,8 +1,12 @@
 //! What a relay tells those who watch it.
 
+use std::fmt;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
+use futures_util::{Stream, StreamExt, stream};
 use tokio::sync::broadcast::{self, error::RecvError};
 
 use crate::message::{Destination, Message};
@@ -28,6 +32,16 @@ pub enum Event {
     Connection(Arc<BrokerState>),
     /// The listener fell behind, and this many events were dropped.
     Missed(u64),
+}
+
+impl Event {
+    /// What follows a failure: a retry after this long, or else a dead letter.
+    pub(crate) fn after_failure(info: Arc<MessageInfo>, retry: Option<Duration>) -> Self {
+        match retry {
+            Some(after) => Self::RetryScheduled(info, after),
+            None => Self::DeadLettered(info),
+        }
+    }
 }
 
 /// The message that an [`Event`] is about.
@@ -62,18 +76,66 @@ impl MessageInfo {
 }
 
 /// A listener's place in the stream of [`Event`]s. A slow one never slows the relay.
-#[derive(Debug)]
-pub struct Events(pub(crate) broadcast::Receiver<Event>);
+///
+/// Read it with [`recv`](Self::recv), or as a [`Stream`].
+pub struct Events(Pin<Box<dyn Stream<Item = Event> + Send + Sync>>);
 
 impl Events {
+    pub(crate) fn new(receiver: broadcast::Receiver<Event>) -> Self {
+        let events = stream::unfold(receiver, |mut receiver| async move {
+            let event = match receiver.recv().await {
+                Ok(event) => event,
+                Err(RecvError::Lagged(missed)) => Event::Missed(missed),
+                Err(RecvError::Closed) => return None,
+            };
+            Some((event, receiver))
+        });
+        // Fused, because `unfold` panics if it is polled after its end.
+        Self(Box::pin(events.fuse()))
+    }
+
     /// The next event, or `None` once the relay has stopped and all have been read.
     ///
     /// Cancelling loses no event.
     pub async fn recv(&mut self) -> Option<Event> {
-        match self.0.recv().await {
-            Ok(event) => Some(event),
-            Err(RecvError::Lagged(missed)) => Some(Event::Missed(missed)),
-            Err(RecvError::Closed) => None,
+        self.next().await
+    }
+}
+
+impl Stream for Events {
+    type Item = Event;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Event>> {
+        self.0.as_mut().poll_next(cx)
+    }
+}
+
+impl fmt::Debug for Events {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Events").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_stream_survives_a_cancelled_recv_reports_a_gap_and_stays_ended() {
+        let (sender, receiver) = broadcast::channel(1);
+        let mut events = Events::new(receiver);
+        let connected = Event::Connection(Arc::new(BrokerState::Connected));
+        assert_eq!(events.recv().now_or_never(), None);
+        sender.send(connected.clone()).unwrap();
+        assert_eq!(events.next().await.as_ref(), Some(&connected));
+
+        for _ in 0..3 {
+            sender.send(connected.clone()).unwrap();
         }
+        drop(sender);
+        assert_eq!(events.by_ref().collect::<Vec<_>>().await, [Event::Missed(2), connected]);
+        assert_eq!(events.recv().await, None);
     }
 }

@@ -35,11 +35,13 @@ pub enum Reason {
     Expired,
     /// A full queue pushed it out.
     Maxlen,
-    /// It was delivered again and again with no ack.
+    /// It was delivered again and again with no ack, or crashed its consumer's process.
     DeliveryLimit,
     /// It was archived from a queue that records no cause, such as another framework's error queue.
     /// Where it should go is unknown, so its exchange and routing key are both empty.
     Archived,
+    /// A consumer had already received another message with its id.
+    DuplicateId,
     /// A reason that this release does not know.
     #[serde(other)]
     Other,
@@ -60,6 +62,7 @@ impl Reason {
         Self::Maxlen,
         Self::DeliveryLimit,
         Self::Archived,
+        Self::DuplicateId,
         Self::Other,
     ];
 
@@ -78,6 +81,7 @@ impl Reason {
             Self::Maxlen => "maxlen",
             Self::DeliveryLimit => "delivery_limit",
             Self::Archived => "archived",
+            Self::DuplicateId => "duplicate_id",
             Self::Other => "other",
         }
     }
@@ -124,6 +128,16 @@ pub struct Failure {
     pub at: SystemTime,
 }
 
+/// What an archiver adds to a failure's detail, before its queue's name. It is part of the stored
+/// format, since nothing else tells an archived `unroutable` letter from a relay's.
+pub(crate) const ARCHIVED_FROM: &str = "; archived from ";
+
+impl Failure {
+    fn was_archived(&self) -> bool {
+        self.detail.contains(ARCHIVED_FROM)
+    }
+}
+
 fn write_time<S: serde::Serializer>(time: &SystemTime, to: S) -> Result<S::Ok, S::Error> {
     millis::since_epoch(*time).serialize(to)
 }
@@ -164,6 +178,19 @@ impl History {
     /// Whether the broker closed the connection over the last attempt.
     pub(crate) fn killed_connection(&self) -> bool {
         self.0.last().is_some_and(|failure| failure.reason == Reason::BrokerError)
+    }
+
+    /// Whether the message came from a queue, and so is not one that this outbox's users enqueued.
+    pub(crate) fn began_on_receipt(&self) -> bool {
+        self.began_in_a_consumer() || self.0.first().is_some_and(Failure::was_archived)
+    }
+
+    /// Whether the message first failed in a consumer.
+    pub(crate) fn began_in_a_consumer(&self) -> bool {
+        use Reason::{DeliveryLimit, DuplicateId, HandlerFailed};
+        let is_consumers =
+            |first: &Failure| matches!(first.reason, HandlerFailed | DeliveryLimit | DuplicateId);
+        self.0.first().is_some_and(|first| is_consumers(first) && !first.was_archived())
     }
 
     fn latest_start(&self) -> Option<usize> {

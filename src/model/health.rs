@@ -2,10 +2,13 @@
 
 use std::fmt;
 
+use serde::Serialize;
+
 use crate::message::Destination;
 
 /// A relay's or a consumer's connection to the broker.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum BrokerState {
     /// Connecting for the first time, or just after losing a connection.
@@ -34,7 +37,7 @@ impl fmt::Display for BrokerState {
 }
 
 /// A destination whose rate the relay has limited because it keeps failing.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[non_exhaustive]
 pub struct HeldBack {
     /// The exchange.
@@ -51,7 +54,7 @@ impl HeldBack {
 }
 
 /// How a relay is doing. Reading it touches neither the database nor the broker.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Health {
     /// Whether the relay is running. Use this for a liveness check: an outage of the broker or
@@ -63,6 +66,11 @@ pub struct Health {
     pub database_error: Option<String>,
     /// Why the confirm hook last failed, until the messages that it refused are settled.
     pub hook_error: Option<String>,
+    /// Names both virtual hosts, while the broker's is not the one that the outbox serves. The relay
+    /// then sends nothing, and `publish` fails.
+    pub wrong_virtual_host: Option<String>,
+    /// Why parts of the topology cannot be declared. The destinations that feed them are held back.
+    pub undeclared: Vec<String>,
     /// The destinations that are held back.
     pub held_back: Vec<HeldBack>,
     /// The messages that the relay has claimed and not yet settled.
@@ -76,26 +84,35 @@ pub struct Health {
 }
 
 impl Health {
-    /// Whether messages are flowing: running, connected, and with no database or hook error.
+    /// Whether messages are flowing: running, connected, and with no error of any kind.
     pub fn is_healthy(&self) -> bool {
         self.running
             && self.broker == BrokerState::Connected
             && self.database_error.is_none()
             && self.hook_error.is_none()
+            && self.wrong_virtual_host.is_none()
+            && self.undeclared.is_empty()
     }
 }
 
 /// How a consumer is doing. Reading it touches neither the database nor the broker.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct ConsumerHealth {
     /// Whether the consumer is running. Use this for a liveness check.
     pub running: bool,
-    /// Its subscription to the queue.
+    /// Its subscription to the queue. A replica that leaves the reading to another is `Connected`.
     pub broker: BrokerState,
+    /// Whether this replica reads the queue. With the inbox, one replica does at a time.
+    pub reading: bool,
+    /// The most handlers that can run at once.
+    pub concurrency: usize,
+    /// Whether that is fewer than were asked for, because the pool has too few connections. SQLite
+    /// has one for writing.
+    pub limited_by_pool: bool,
     /// Why its use of the database is failing, until it works again.
     pub database_error: Option<String>,
-    /// Whether nearly everything has failed, so that it tries one message at a time.
+    /// Whether nearly everything has failed, so that it tries only a few messages a second.
     pub paused: bool,
     /// The messages that it is handling.
     pub in_flight: usize,

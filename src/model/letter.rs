@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::SystemTime;
 
-use crate::message::Message;
+use crate::message::{Destination, Message};
 use crate::model::failure::{Failure, Reason};
 
 /// A message that a relay, a consumer or the broker gave up on.
@@ -14,6 +14,9 @@ pub struct DeadLetter {
     pub sequence: i64,
     /// The whole message, addressed as it was before any reroute. A replay sends this.
     pub message: Message,
+    /// For a message that died in a queue or a handler, where it was first published. `message` is
+    /// then addressed to that queue, through the default exchange.
+    pub published_to: Option<Destination>,
     /// Why its last attempt failed.
     pub reason: Reason,
     /// What the broker or the handler said then.
@@ -70,6 +73,7 @@ pub struct Filter {
     pub(crate) id: Option<String>,
     pub(crate) exchange: Option<String>,
     pub(crate) routing_key: Option<String>,
+    pub(crate) queue: Option<String>,
     pub(crate) reason: Option<Reason>,
     pub(crate) since: Option<SystemTime>,
     pub(crate) until: Option<SystemTime>,
@@ -95,6 +99,7 @@ impl Filter {
             id: None,
             exchange: None,
             routing_key: None,
+            queue: None,
             reason: None,
             since: None,
             until: None,
@@ -115,14 +120,19 @@ impl Filter {
         Self { after: sequence.saturating_sub(1), through: sequence, ..self }
     }
 
-    /// Only letters addressed to this exchange.
+    /// Only letters addressed to this exchange, or first published to it.
     pub fn exchange(self, exchange: impl Into<String>) -> Self {
         Self { exchange: Some(exchange.into()), ..self }
     }
 
-    /// Only letters with exactly this routing key.
+    /// Only letters with exactly this routing key, now or when first published.
     pub fn routing_key(self, routing_key: impl Into<String>) -> Self {
         Self { routing_key: Some(routing_key.into()), ..self }
+    }
+
+    /// Only letters for this queue alone: those that died in it, or in its consumer.
+    pub fn queue(self, queue: impl Into<String>) -> Self {
+        Self { queue: Some(queue.into()), ..self }
     }
 
     /// Only letters that died for this reason.

@@ -7,4 +7,5 @@ pub(crate) mod health;
 pub(crate) mod letter;
 pub(crate) mod outcome;
 pub(crate) mod policy;
+pub(crate) mod settings;
 pub(crate) mod stats;

@@ -60,12 +60,11 @@ pub struct ShutdownReport {
     pub pending: Option<u64>,
     /// Those that were sent but not confirmed in time. They may arrive twice.
     pub unconfirmed: usize,
-    /// Those whose outcome could not be written in time. They wait for their lease to run out, and
-    /// may arrive twice.
+    /// Those whose outcome could not be written in time. They may arrive twice.
     pub unsettled: usize,
 }
 
-/// What a consumer's shutdown left behind. None of it is lost: it goes back to the queue.
+/// What a consumer's shutdown left behind. None of it is lost: it waits in the database or the queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConsumerShutdownReport {

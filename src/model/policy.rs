@@ -5,11 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder};
-
 use crate::error::ConfigError;
 use crate::message::{Destination, LONGEST_DELAY, Message};
 use crate::model::failure::Failure;
+use crate::util::backoff::doubling;
 
 /// How long to wait between attempts, and when to give up.
 ///
@@ -72,6 +71,10 @@ impl RetryPolicy {
         self
     }
 
+    pub(crate) fn max_attempts(&self) -> u32 {
+        self.max_attempts
+    }
+
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         ConfigError::unless(self.max_attempts > 0, "max_attempts", "at least 1")?;
         ConfigError::unless((0.0..=1.0).contains(&self.jitter), "jitter", "from 0 to 1")
@@ -86,11 +89,7 @@ impl RetryPolicy {
     pub(crate) fn delay(&self, attempt: u32, random: &mut fastrand::Rng) -> Duration {
         let step = attempt.saturating_sub(1) as usize;
         let (delay, max) = match &self.delays {
-            &Delays::Doubling { initial, max } => {
-                let backoff = ExponentialBuilder::new().with_min_delay(initial).with_max_delay(max);
-                // 64 doublings take a nanosecond past the longest delay.
-                (backoff.without_max_times().build().nth(step.min(64)), max)
-            }
+            &Delays::Doubling { initial, max } => (Some(doubling([initial, max], attempt)), max),
             Delays::Ladder(delays) => (delays.get(step).or(delays.last()).copied(), LONGEST_DELAY),
         };
         // backon's own jitter only adds, and does so after the cap.

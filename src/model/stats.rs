@@ -2,13 +2,15 @@
 
 use std::time::{Duration, SystemTime};
 
+use serde::Serialize;
+
 use crate::model::failure::Reason;
 
 /// What an outbox holds, at one instant.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Every message still to send, including the next three.
+    /// Every message still to send, including the next five.
     pub pending: u64,
     /// Those that have failed at least once.
     pub retrying: u64,
@@ -16,16 +18,24 @@ pub struct Stats {
     pub scheduled: u64,
     /// Those that wait behind a dead letter with their ordering key.
     pub parked: u64,
+    /// Those that have been set aside because their destination is held back.
+    pub held: u64,
+    /// Those that are confirmed, and wait for the confirm hook.
+    pub awaiting_hook: u64,
     /// The ordering keys that a dead letter has parked, whether or not anything waits behind it.
     pub parked_keys: u64,
     /// Dead letters that have not been discarded.
     pub dead: u64,
     /// How long ago the oldest pending message first fell due.
     pub oldest_pending: Option<Duration>,
+    /// The messages that consumers have stored and not yet handled.
+    pub received: u64,
+    /// How long ago the oldest of those was stored.
+    pub oldest_received: Option<Duration>,
 }
 
 /// Messages that failed, or dead letters, with one destination.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct FailureGroup {
     /// How many there are.
@@ -43,7 +53,7 @@ pub struct FailureGroup {
 }
 
 /// An ordering key that waits behind a dead letter.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct ParkedKey {
     /// The key.
@@ -61,7 +71,7 @@ pub struct ParkedKey {
 }
 
 /// What is still in the outbox because something failed, and why.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Stuck {
     /// The 10,000 messages that have been retrying longest, in up to 100 groups, largest first.

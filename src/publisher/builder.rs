@@ -11,15 +11,15 @@ use crate::broker::Broker;
 use crate::error::{BoxError, ConfigError, Error};
 use crate::message::{Destination, Message};
 use crate::model::policy::{FailureHandler, RetryPolicy};
+use crate::model::settings::Setting;
 use crate::outbox::Outbox;
 use crate::publisher::ReliablePublisher;
-use crate::relay::receipt::Board;
-use crate::relay::{Context, Settings};
+use crate::relay::hook::Hook;
+use crate::relay::{Context, RelayConfig};
 use crate::store::Database;
-use crate::store::claim::Budget;
-use crate::store::insert::Stamp;
-use crate::store::settle::Hook;
+use crate::store::job::Budget;
 use crate::topology::Topology;
+use crate::tuning::HOOK_DEADLINE;
 
 /// The settings of a [`ReliablePublisher`]. The defaults are safe and fast.
 #[must_use]
@@ -27,15 +27,21 @@ pub struct PublisherBuilder<DB: Database> {
     outbox: Outbox<DB>,
     broker: Broker,
     topology: Topology,
-    settings: Settings,
+    config: RelayConfig,
     pool: Option<Pool<DB>>,
     hook: Option<Box<Hook<DB>>>,
 }
 
 impl<DB: Database> PublisherBuilder<DB> {
     pub(crate) fn new(outbox: Outbox<DB>, broker: Broker) -> Self {
-        let (topology, settings) = Default::default();
-        Self { outbox, broker, topology, settings, pool: None, hook: None }
+        let config = RelayConfig {
+            window: Budget { rows: 4096, bytes: 32 << 20 },
+            lease: Duration::from_secs(10),
+            confirm_timeout: Duration::from_secs(20),
+            rules: Default::default(),
+            has_hook: false,
+        };
+        Self { outbox, broker, topology: Topology::new(), config, pool: None, hook: None }
     }
 
     /// What to declare on every connect, before anything is sent. By default, nothing.
@@ -46,13 +52,13 @@ impl<DB: Database> PublisherBuilder<DB> {
 
     /// The policy for messages that no more specific one covers.
     pub fn retry_policy(mut self, policy: RetryPolicy) -> Self {
-        self.settings.rules.fallback = policy;
+        self.config.rules.fallback = policy;
         self
     }
 
     /// The policy for one exchange.
     pub fn retry_policy_for_exchange(mut self, exchange: &str, policy: RetryPolicy) -> Self {
-        self.settings.rules.by_exchange.insert(exchange.to_owned(), policy);
+        self.config.rules.by_exchange.insert(exchange.to_owned(), policy);
         self
     }
 
@@ -63,7 +69,7 @@ impl<DB: Database> PublisherBuilder<DB> {
         routing_key: &str,
         policy: RetryPolicy,
     ) -> Self {
-        self.settings.rules.by_destination.insert(Destination::new(exchange, routing_key), policy);
+        self.config.rules.by_destination.insert(Destination::new(exchange, routing_key), policy);
         self
     }
 
@@ -83,7 +89,7 @@ impl<DB: Database> PublisherBuilder<DB> {
     /// # }
     /// ```
     pub fn failure_handler(mut self, handler: impl FailureHandler) -> Self {
-        self.settings.rules.handler = Some(Arc::new(handler));
+        self.config.rules.handler = Some(Arc::new(handler));
         self
     }
 
@@ -92,7 +98,10 @@ impl<DB: Database> PublisherBuilder<DB> {
     ///
     /// If it fails, panics or takes over 5 s, its writes are rolled back and it is called again,
     /// with smaller batches and then with backoff. The messages are not sent again. It must not
-    /// begin or end transactions, and every relay of the outbox should have it.
+    /// begin or end transactions.
+    ///
+    /// Starting a publisher with a hook turns the outbox's setting `confirm-hook` on. Relays without
+    /// a hook then leave what they have sent to one that has it.
     ///
     /// ```
     /// # #[cfg(feature = "postgres")] {
@@ -133,57 +142,58 @@ impl<DB: Database> PublisherBuilder<DB> {
     /// The most messages, and bytes, that the relay holds between claiming and settling: 4,096 and
     /// 32 MiB by default. It bounds memory, and how many messages one fault can duplicate.
     pub fn window(mut self, messages: usize, bytes: usize) -> Self {
-        self.settings.window = Budget { rows: messages, bytes };
+        self.config.window = Budget { rows: messages, bytes };
         self
     }
 
-    /// How long a claim lasts unless renewed, and so how long a dead relay's messages wait for
-    /// another. 10 s by default; from 100 ms to an hour.
+    /// How long the relay may go without a heartbeat, and so how long a dead relay's messages wait
+    /// for another. Consumers built on this publisher use it too. 10 s by default; from 100 ms to an hour.
     pub fn lease(mut self, lease: Duration) -> Self {
-        self.settings.lease = lease;
+        self.config.lease = lease;
         self
     }
 
     /// How long to wait for a confirm on a live connection before sending again. 20 s by default;
     /// from 100 ms to an hour.
     pub fn confirm_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.confirm_timeout = timeout;
+        self.config.confirm_timeout = timeout;
         self
     }
 
     /// Checks the settings and the schema, and starts the relay on the current tokio runtime. The
-    /// broker need not be up.
+    /// broker need not be up. It fails if the outbox serves another virtual host than the URL's.
     ///
     /// Cancelling it starts nothing.
     pub async fn start(self) -> Result<ReliablePublisher<DB>, Error> {
-        let Self { outbox, broker, topology, settings, pool, hook } = self;
+        let Self { outbox, broker, topology, mut config, pool, hook } = self;
         topology.check()?;
-        let Budget { rows, bytes } = settings.window;
+        let Budget { rows, bytes } = config.window;
         let fits = (1..=1_000_000).contains(&rows) && (1..=usize::MAX / 4).contains(&bytes);
         ConfigError::unless(fits, "window", "1 to 1,000,000 messages, and at least 1 byte")?;
         let sensible = Duration::from_millis(100)..=Duration::from_secs(3600);
-        for (name, value) in
-            [("lease", settings.lease), ("confirm_timeout", settings.confirm_timeout)]
+        for (name, value) in [("lease", config.lease), ("confirm_timeout", config.confirm_timeout)]
         {
             ConfigError::unless(sensible.contains(&value), name, "from 100 ms to 1 hour")?;
         }
-        settings.rules.check()?;
-        let store = match pool {
-            Some(pool) => Arc::new(outbox.store.reopen(pool, outbox.name())),
-            None => outbox.store.clone(),
-        };
-        store.check_schema().await?;
-        let context = Context {
-            board: Board::new(store.clone()),
-            stamp: Stamp::new(settings.lease),
-            settings: Arc::new(settings),
-            keep_keys: outbox.keep_keys,
-            bell: outbox.bell.clone(),
-            topology: Arc::new(topology),
-            store,
-            broker,
-            hook,
-        };
+        config.rules.check()?;
+        outbox.store.check_schema().await?;
+        let store = pool
+            .map_or_else(|| outbox.store.clone(), |pool| Arc::new(outbox.store.with_pool(pool)));
+        let settings = store.settings().await?;
+        settings.check_virtual_host(broker.virtual_host())?;
+        config.has_hook = hook.is_some();
+        if config.has_hook && !settings.confirm_hook {
+            store.set(&Setting::ConfirmHook(true)).await?;
+        }
+        if config.has_hook && store.callbacks_block_heartbeats() {
+            config.lease += HOOK_DEADLINE;
+        }
+        // Before the first claim, which could send misnumbered rows out of order. If this fails, the
+        // relay tries again and reports why.
+        let _ = store.repair_sequence(&[]).await;
+        let (config, topology, notifier) =
+            (Arc::new(config), Arc::new(topology), outbox.notifier.clone());
+        let context = Context { store, broker, topology, config, hook, notifier };
         Ok(ReliablePublisher::spawn(outbox, context))
     }
 }

@@ -1,16 +1,20 @@
 //! The handle on a running relay.
 
 mod builder;
+mod group_commit;
+mod receipt;
+mod task;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, broadcast, mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{timeout, timeout_at};
 use tracing::{debug, info_span};
 
 pub use builder::PublisherBuilder;
+pub use receipt::Receipt;
 
 use crate::broker::Broker;
 use crate::error::{Error, PublishError};
@@ -19,13 +23,15 @@ use crate::model::event::Events;
 use crate::model::health::Health;
 use crate::model::outcome::ShutdownReport;
 use crate::outbox::Outbox;
-use crate::relay::intake::{Caller, Request, Unstored};
+use crate::relay::Context;
 use crate::relay::observer::{Outlets, Running};
-use crate::relay::receipt::Receipt;
-use crate::relay::{self, Context, Controls, Stopped};
-use crate::store::{DEADLINE, Database};
+use crate::store::Database;
 use crate::telemetry::trace;
-use crate::util::task::{self, Handle};
+use crate::tuning::STATEMENT_DEADLINE;
+use crate::util::task::{Handle, after};
+use group_commit::{Caller, Committer, Request, Unstored};
+use receipt::Board;
+use task::{Stopped, Task};
 
 /// The bytes of messages that may wait to be stored. Further calls wait their turn.
 const WAITING_BYTES: usize = 16 << 20;
@@ -59,6 +65,8 @@ struct Shared<DB: Database> {
     relay: Handle<Stopped>,
     context: Arc<Context<DB>>,
     outlets: Outlets,
+    #[cfg(feature = "testing")]
+    board: Arc<Board>,
 }
 
 impl<DB: Database> ReliablePublisher<DB> {
@@ -72,11 +80,33 @@ impl<DB: Database> ReliablePublisher<DB> {
         let (context, running) = (Arc::new(context), Running::new(outbox.name()));
         let outlets = running.outlets.clone();
         let span = info_span!(parent: None, "relay", outbox = outbox.name());
+        let board = Board::new(context.store.clone());
+        let committer = Arc::new(Committer {
+            store: context.store.clone(),
+            idempotency_period: outbox.keep_keys,
+            notifier: outbox.notifier.clone(),
+            board: board.clone(),
+            errors: outlets.database.clone(),
+        });
         let relay = Handle::spawn(span, |stop| {
-            relay::run(context.clone(), Controls { requests: waiting, stop }, running)
+            Task { context: context.clone(), committer, requests: waiting, stop }.run(running)
         });
         let room = Arc::new(Semaphore::new(WAITING_BYTES));
-        Self(Arc::new(Shared { outbox, requests, room, relay, context, outlets }))
+        Self(Arc::new(Shared {
+            outbox,
+            requests,
+            room,
+            relay,
+            context,
+            outlets,
+            #[cfg(feature = "testing")]
+            board,
+        }))
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn board(&self) -> &Board {
+        &self.0.board
     }
 
     pub(crate) fn context(&self) -> &Context<DB> {
@@ -134,6 +164,8 @@ impl<DB: Database> ReliablePublisher<DB> {
     async fn store(&self, messages: Vec<Arc<Message>>) -> Result<Vec<Receipt>, Unstored> {
         let shared = &self.0;
         shared.outbox.store.refuse_deadlock().map_err(Unstored::certainly)?;
+        // The outbox's own relays would send the messages to a virtual host that the caller did not mean.
+        shared.outlets.check_virtual_host().map_err(Unstored::certainly)?;
         let messages =
             Checked::all(messages, shared.outbox.max_body_size).map_err(Unstored::certainly)?;
         if messages.is_empty() {
@@ -141,8 +173,8 @@ impl<DB: Database> ReliablePublisher<DB> {
         }
         let size: usize = messages.iter().map(|message| message.size() + MESSAGE_OVERHEAD).sum();
         let room = shared.room.clone().acquire_many_owned(size.min(WAITING_BYTES) as u32);
-        let room = timeout(DEADLINE, room).await;
-        let room = room.map_err(|_| Unstored::certainly(Error::TimedOut(DEADLINE)))?;
+        let room = timeout(STATEMENT_DEADLINE, room).await;
+        let room = room.map_err(|_| Unstored::certainly(Error::TimedOut(STATEMENT_DEADLINE)))?;
         let (reply, answer) = oneshot::channel();
         let request = room.ok().map(|_room| Request { messages, caller: Caller { reply, _room } });
         if request.is_none_or(|request| shared.requests.send(request).is_err()) {
@@ -155,13 +187,12 @@ impl<DB: Database> ReliablePublisher<DB> {
 
     /// Listens to what the relay does from now on.
     pub fn events(&self) -> Events {
-        let live = self.0.outlets.events.upgrade().map(|sender| sender.subscribe());
-        Events(live.unwrap_or_else(|| broadcast::channel(1).1))
+        self.0.outlets.events.listen()
     }
 
     /// How the relay is doing.
     pub fn health(&self) -> Health {
-        self.0.outlets.health.lock().clone()
+        self.0.outlets.health()
     }
 
     /// Stops the relay, for all clones, within `deadline`: it takes no new work, waits for the
@@ -171,7 +202,7 @@ impl<DB: Database> ReliablePublisher<DB> {
     /// It fails only if the relay's runtime ended first. If cancelled, the shutdown goes on in the
     /// background.
     pub async fn shutdown(&self, deadline: Duration) -> Result<ShutdownReport, Error> {
-        let deadline = task::after(deadline);
+        let deadline = after(deadline);
         self.0.room.close();
         let Stopped { unconfirmed, unsettled } = self.0.relay.stop(deadline).await?;
         let stats = timeout_at(deadline, self.0.outbox.stats()).await.ok().and_then(Result::ok);

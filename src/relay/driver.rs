@@ -1,199 +1,131 @@
-//! Carries out the engine's decisions. Inserting, claiming, sending and settling all overlap.
+//! Carries out the engine's decisions. Database work, sending and the confirm hook all overlap.
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
-use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, timeout_at};
+use tracing::Instrument;
 
-use super::bell::Rung;
-use super::clock::Clock;
+use super::Context;
 use super::engine::Engine;
-use super::intake::{Committed, Group, Request};
-use super::observer::{Lane, Observer};
-use super::{Context, Controls, Stopped};
+use super::hook::{HookOutcome, call_hook};
+use super::observer::Observer;
 use crate::broker::link::Link;
 use crate::broker::verdict::{Report, Verdict};
-use crate::error::Error;
+use crate::claims::Settled;
+use crate::claims::clock::Clock;
+use crate::claims::runner::{News, Runner};
+use crate::model::settings::Settings;
 use crate::store::Database;
-use crate::store::claim::Found;
-use crate::store::insert::NewRow;
-use crate::store::prune;
-use crate::store::settle::Unsettled;
+use crate::store::job::{Lane, Token};
+use crate::store::notify::Listener;
+use crate::telemetry::database::Use;
 use crate::telemetry::log::Topic;
 use crate::telemetry::meter;
+use crate::util::task::{Deadlines, joined};
 
-/// The end of one piece of database work.
-enum Finished {
-    Seek(Result<Found, Error>),
-    Settle(Result<Unsettled, Error>),
-    Commit(Committed, Instant),
-    CommitApart,
-    Prune(Result<bool, Error>),
-}
-
-/// When a shutdown stops waiting for the broker, and when for the database too.
-#[derive(Clone, Copy)]
-struct Deadlines {
-    broker: Instant,
-    database: Instant,
-}
-
-pub(super) struct Driver<'a, DB: Database> {
+pub(crate) struct Driver<'a, DB: Database> {
     context: Arc<Context<DB>>,
-    controls: &'a mut Controls,
     observer: &'a mut Observer,
-    engine: Engine,
+    pub(crate) engine: Engine,
+    runner: Runner<DB>,
     link: Link,
-    tasks: JoinSet<Finished>,
-    bell: watch::Receiver<Rung>,
-    heard: Rung,
-    committing: bool,
-    /// `None` while pruning.
-    next_prune: Option<Instant>,
-    deadlines: Option<Deadlines>,
-    unconfirmed: usize,
+    announcements: Listener,
+    hook: JoinSet<HookOutcome>,
+    /// The virtual host of the broker's URL, or else of the connection once there is one.
+    virtual_host: Option<String>,
+    has_connected: bool,
+    settings: Settings,
+    recording_host: JoinSet<Option<Settings>>,
 }
 
 impl<'a, DB: Database> Driver<'a, DB> {
-    pub(super) fn new(
-        context: Arc<Context<DB>>,
-        controls: &'a mut Controls,
-        observer: &'a mut Observer,
-    ) -> Self {
-        let (settings, now, bell) = (&context.settings, Instant::now(), context.bell.listen());
-        let heard = *bell.borrow();
+    pub(crate) fn new(context: Arc<Context<DB>>, observer: &'a mut Observer) -> Self {
+        let Context { store, broker, topology, config, notifier, .. } = &*context;
+        let mut engine = Engine::new(config.clone(), Token::unique(), Instant::now());
+        engine.obey(false, false);
         Self {
-            engine: Engine::new(settings.clone(), now, SystemTime::now(), fastrand::u64(..)),
-            link: Link::new(
-                context.broker.clone(),
-                context.topology.clone(),
-                settings.confirm_timeout,
-            ),
-            tasks: JoinSet::new(),
-            committing: false,
-            next_prune: Some(now),
-            deadlines: None,
-            unconfirmed: 0,
+            engine,
+            runner: Runner::new(store.clone(), Lane::OUTGOING, observer.outlets.database.clone()),
+            link: Link::new(broker.clone(), topology.clone(), config.confirm_timeout),
+            announcements: notifier.listen(),
+            hook: JoinSet::new(),
+            virtual_host: broker.virtual_host().map(str::to_owned),
+            has_connected: false,
+            settings: Settings::default(),
+            recording_host: JoinSet::new(),
             context,
-            controls,
             observer,
-            bell,
-            heard,
         }
     }
 
-    pub(super) async fn run(mut self) -> Stopped {
-        // After a restart, a shutdown may be under way already.
-        self.stop();
-        let mut alarm = std::pin::pin!(sleep_until(Instant::now()));
-        loop {
-            let mut clock = Clock::at(Instant::now());
-            if let Some(deadlines) = self.deadlines {
-                if clock.reached(deadlines.broker) {
-                    self.unconfirmed += self.engine.give_up();
-                }
-                if self.is_finished() || clock.reached(deadlines.database) {
-                    return self.close(deadlines).await;
-                }
-            }
-            self.act(&mut clock);
-            let may_commit = !self.committing && self.engine.is_ready_to_store(&mut clock);
-            // Moving a timer later costs more than waking once for nothing.
-            if alarm.is_elapsed() || clock.wake < alarm.deadline() {
-                alarm.as_mut().reset(clock.wake);
-            }
-            tokio::select! {
-                reports = poll_fn(|cx| self.link.poll(cx)) => self.heard_broker(reports),
-                Some(finished) = self.tasks.join_next() => match finished {
-                    Ok(finished) => self.finished(finished),
-                    Err(error) => std::panic::resume_unwind(
-                        error.try_into_panic().unwrap_or_else(|_| Box::new("the runtime is ending")),
-                    ),
-                },
-                Some(request) = self.controls.requests.recv(), if may_commit => {
-                    self.commit(request);
-                }
-                Ok(()) = self.bell.changed() => self.heard_bell(),
-                Ok(()) = self.controls.stop.changed() => self.stop(),
-                () = &mut alarm => {}
-            }
-        }
-    }
-
-    fn stop(&mut self) {
-        let now = Instant::now();
-        let Some(database) = *self.controls.stop.borrow_and_update() else { return };
-        let for_settling =
-            (database.saturating_duration_since(now) / 3).min(Duration::from_secs(2));
-        self.deadlines = Some(Deadlines { broker: database - for_settling, database });
-        self.controls.requests.close();
-        self.engine.stop();
-    }
-
-    /// Calls that were waiting when the shutdown began are still stored.
-    fn is_finished(&self) -> bool {
-        let pruning = usize::from(self.next_prune.is_none());
-        self.engine.is_finished()
-            && self.controls.requests.is_empty()
-            && self.tasks.len() == pruning
-    }
-
-    async fn close(self, deadlines: Deadlines) -> Stopped {
-        let stopped = Stopped { unconfirmed: self.unconfirmed, unsettled: self.engine.claimed() };
-        let _ = timeout_at(deadlines.broker, self.link.close()).await;
-        stopped
-    }
-
-    fn spawn<F>(&mut self, work: impl FnOnce(Arc<Context<DB>>) -> F)
-    where
-        F: Future<Output = Finished> + Send + 'static,
-    {
-        self.tasks.spawn(tracing::Instrument::in_current_span(work(self.context.clone())));
-    }
-
-    fn act(&mut self, clock: &mut Clock) {
-        if let Some(query) = self.engine.next_query(clock) {
-            self.spawn(|cx| async move { Finished::Seek(cx.store.seek(&query, cx.stamp).await) });
-        }
+    /// Starts all that can be started. `is_awaited` says that somebody is waiting on a receipt.
+    pub(crate) fn act(&mut self, is_awaited: bool, clock: &mut Clock) {
         while let Some(outgoing) = self.engine.next_send(clock) {
             self.link.send(outgoing, clock.now);
         }
-        if let Some(batch) = self.engine.next_batch(self.observer.board.is_awaited(), clock) {
-            self.spawn(|cx| async move {
-                Finished::Settle(cx.store.settle(&batch, cx.stamp, cx.hook.as_deref()).await)
-            });
+        if let Some(batch) = self.engine.next_for_hook(is_awaited, clock) {
+            let (context, errors) = (self.context.clone(), self.observer.outlets.database.clone());
+            let token = self.engine.claims.lease.token();
+            let call = async move {
+                let hook =
+                    context.hook.as_deref().expect("only a relay with a hook has rows for it");
+                call_hook(&context.store, hook, &batch, token, &errors).await
+            };
+            self.hook.spawn(call.in_current_span());
         }
-        if self.deadlines.is_none() && self.next_prune.take_if(|at| clock.reached(*at)).is_some() {
-            self.spawn(|cx| async move { Finished::Prune(cx.store.prune(prune::OUTBOX).await) });
-        }
-        if let Some(complaint) = self.engine.complaint.take() {
-            self.observer.log.warn(Topic::Handler, format_args!("the failure handler {complaint}"));
-        }
-        self.observer.progress(self.engine.claimed(), self.engine.held_back());
+        let job = self.engine.next_job(is_awaited, clock);
+        self.runner.start(job, &mut self.engine.claims, clock);
+        self.observer.progress(&mut self.engine, clock);
     }
 
-    /// Commits `first` together with every other call that is waiting.
-    fn commit(&mut self, first: Request) {
-        let mut group = Group::default();
-        let others = std::iter::from_fn(|| self.controls.requests.try_recv().ok());
-        for Request { messages, caller } in std::iter::once(first).chain(others) {
-            group.callers.push((caller, messages.len()));
-            let row = |checked| NewRow { claimed: self.engine.admit(&checked), checked };
-            group.rows.extend(messages.into_iter().map(row));
+    /// Waits for one thing to happen, and returns the rows that it settled. Dropping this future
+    /// loses nothing.
+    pub(crate) async fn next(&mut self) -> Vec<Settled> {
+        let mut settled = Vec::new();
+        tokio::select! {
+            reports = poll_fn(|cx| self.link.poll(cx)) => self.heard_broker(reports),
+            news = self.runner.next() => match news {
+                News::Job(outcome) => settled = self.engine.finished(outcome, Instant::now()),
+                News::Heartbeat(pulse) => {
+                    if self.engine.claims.heard_heartbeat(pulse.as_ref(), Instant::now()) {
+                        self.runner.peers_changed();
+                    }
+                    pulse.into_iter().for_each(|pulse| self.heard_settings(pulse.settings));
+                }
+            },
+            outcome = joined(&mut self.hook) => {
+                self.observer.hook_finished(&outcome);
+                settled = self.engine.hook_finished(outcome.fates);
+            }
+            settings = joined(&mut self.recording_host) => {
+                settings.into_iter().for_each(|settings| self.heard_settings(settings));
+            }
+            arrivals = self.announcements.next() => {
+                self.engine.claims.poller.announce(arrivals, Instant::now());
+            }
         }
-        self.committing = true;
-        let began = Instant::now();
-        self.spawn(|cx| async move { Finished::Commit(cx.commit(group).await, began) });
+        self.observer.settled(&settled, self.engine.claims.window.len());
+        settled
     }
 
-    fn heard_bell(&mut self) {
-        let rung = *self.bell.borrow_and_update();
-        let (plain, keyed) = (rung.plain - self.heard.plain, rung.keyed - self.heard.keyed);
-        self.heard = rung;
-        self.engine.announce(plain, keyed, Instant::now());
+    fn heard_settings(&mut self, settings: Settings) {
+        let ours = self.virtual_host.as_deref();
+        self.observer.virtual_host(settings.check_virtual_host(ours).err());
+        let serves_this_host = ours.is_some() && settings.virtual_host.as_deref() == ours;
+        self.engine.obey(serves_this_host, settings.confirm_hook);
+        let is_unrecorded = settings.virtual_host.is_none() && self.recording_host.is_empty();
+        if let Some(ours) =
+            self.virtual_host.clone().filter(|_| self.has_connected && is_unrecorded)
+        {
+            let (store, errors) =
+                (self.context.store.clone(), self.observer.outlets.database.clone());
+            let record =
+                async move { errors.check(Use::Poll, store.offer_virtual_host(&ours).await) };
+            self.recording_host.spawn(record.in_current_span());
+        }
+        self.settings = settings;
     }
 
     fn heard_broker(&mut self, reports: Vec<Report>) {
@@ -201,7 +133,6 @@ impl<'a, DB: Database> Driver<'a, DB> {
         let mut times = Vec::new();
         for report in reports {
             match report {
-                Report::VirtualHost(_) | Report::Undeclared(_) => {}
                 Report::Took(time) => times.push(time),
                 Report::Verdict(seq, verdict) => {
                     if verdict == Verdict::Overdue {
@@ -215,6 +146,15 @@ impl<'a, DB: Database> Driver<'a, DB> {
                     self.observer.broker(&state);
                     self.engine.broker_changed(state, now);
                 }
+                Report::VirtualHost(name) => {
+                    (self.virtual_host, self.has_connected) = (Some(name), true);
+                    self.heard_settings(self.settings.clone());
+                }
+                Report::Undeclared(parts) => {
+                    self.observer.undeclared(parts.iter().map(|part| part.why.clone()).collect());
+                    self.engine
+                        .set_undeclared(parts.into_iter().flat_map(|part| part.waiting).collect());
+                }
                 Report::Disconnected(why) => {
                     self.observer
                         .log
@@ -225,51 +165,9 @@ impl<'a, DB: Database> Driver<'a, DB> {
         self.observer.outlets.meter.time(meter::CONFIRM_TIME, times);
     }
 
-    fn finished(&mut self, finished: Finished) {
-        let now = Instant::now();
-        match finished {
-            Finished::Seek(found) => {
-                self.engine.answered(self.observer.database(Lane::Seek, found), now);
-            }
-            Finished::Settle(outcome) => settled(&mut self.engine, self.observer, outcome, now),
-            Finished::Commit(Committed { admitted, apart }, began) => {
-                self.committing = false;
-                self.engine.born(admitted, began, now);
-                for request in apart {
-                    self.spawn(|cx| async move {
-                        cx.commit_apart(request).await;
-                        Finished::CommitApart
-                    });
-                }
-            }
-            Finished::CommitApart => {}
-            Finished::Prune(more) => {
-                let more = self.observer.database(Lane::Prune, more);
-                self.next_prune = Some(now + prune::rest(more));
-            }
-        }
+    /// Ends the relay's lease and its connection.
+    pub(crate) async fn close(self, deadlines: Deadlines) {
+        let leave = self.runner.leave(&self.engine.claims, deadlines.database);
+        let _ = tokio::join!(leave, timeout_at(deadlines.work, self.link.close()));
     }
-}
-
-/// Tells the engine, and then everyone else, how a batch was settled.
-pub(super) fn settled(
-    engine: &mut Engine,
-    observer: &mut Observer,
-    outcome: Result<Unsettled, Error>,
-    now: Instant,
-) {
-    let (outcome, error) = match outcome {
-        Ok(mut unsettled) => {
-            let error = unsettled.error.take();
-            (Some(unsettled), error)
-        }
-        Err(error) => (None, Some(error)),
-    };
-    observer.database(Lane::Settle, error.map_or(Ok(()), Err));
-    if let Some(Unsettled { hook_error: Some(why), refused, .. }) = &outcome {
-        observer.hook_failed(why.clone(), refused.iter().copied());
-    }
-    let settled = engine.written(outcome.as_ref(), now);
-    observer.progress(engine.claimed(), engine.held_back());
-    observer.settled(&settled);
 }

@@ -1,372 +1,385 @@
-//! The relay's decisions about sending. It does no I/O and is handed the time: the driver asks it
+//! The relay's decisions about sending. It does no I/O and is handed the time: a driver asks it
 //! what to do next, and tells it what happened.
 
-use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Settings;
-use super::clock::{Clock, TICK};
-use super::doubts::{Doubt, Doubts, FATAL, PRESUME_INNOCENT, Suspicion};
-use super::holds::{Holds, Sign};
-use super::seeker::Seeker;
-use super::settler::Settler;
-use super::window::{Stage, Window};
+use super::RelayConfig;
+use super::held::{Held, SendOutcome};
+use super::isolation::{Isolation, Risk};
 use crate::broker::verdict::{Outgoing, Verdict};
-use crate::message::{Checked, Destination};
-use crate::model::failure::{Failure, History, Reason};
+use crate::claims::clock::Clock;
+use crate::claims::settler::Spacing;
+use crate::claims::split::Fate;
+use crate::claims::window::{State, Suspicion, Window};
+use crate::claims::{Claims, Demand, Job, JobOutcome, OwnQueries, Settled};
+use crate::message::{Checked, Destination, Message};
+use crate::model::delivery::resendable;
+use crate::model::failure::Reason;
 use crate::model::health::{BrokerState, HeldBack};
-use crate::model::policy::Decision;
-use crate::store::claim::{Budget, Claimed, Found, Position, Query};
-use crate::store::settle::{Failed, Write};
-use crate::util::millis;
+use crate::model::policy::{Decision, RetryPolicy};
+use crate::store::job::{Answer, Budget, Claimed, Failed, Position, Query, Token, Write};
+use crate::tuning::{HOOK_BACKOFF, IDLE_POLL, ISOLATION_TIMEOUT, PIPELINE};
 
-/// How many unconfirmed messages keep a broker busy. More would only sit in lapin's queue, taking
-/// memory and time, and be duplicated by a fault.
-const PIPELINE: usize = 1024;
-/// If none of those is answered for this long, they are not what the broker is busy with, and as
-/// many again may go.
-const STALLED: Duration = Duration::from_millis(100);
-
-pub(crate) struct Engine {
-    pub(super) settings: Arc<Settings>,
-    pub(super) window: Window,
-    pub(super) seeker: Seeker,
-    pub(super) settler: Settler,
-    pub(super) random: fastrand::Rng,
-    holds: Holds,
-    doubts: Doubts,
-    broker: BrokerState,
-    /// The query on its way, and when it was asked.
-    pub(super) asking: Option<(Arc<Query>, Instant)>,
-    /// Rows settled, after their lease had run out, while that query was on its way. It may have
-    /// claimed them again just before, and they must not be sent again for that.
-    pub(super) settled_late: HashSet<i64>,
-    pub(super) in_flight: usize,
-    pipeline: usize,
-    /// Or the end of a block, which is when the broker reads what was sent.
-    last_send: Instant,
-    crowded_since: Option<Instant>,
-    pub(super) stopping: bool,
-    /// What the failure handler last did wrong, for the driver to log.
-    pub(crate) complaint: Option<String>,
+/// The rows that only a relay looks for: those held back, and those that wait for the hook.
+#[derive(Default)]
+struct SideQueues {
+    held: Held,
+    /// Whether this relay may settle rows that wait for the hook, and whether there are any.
+    takes_confirmed: bool,
+    has_confirmed: bool,
 }
 
-impl Engine {
-    pub(crate) fn new(settings: Arc<Settings>, now: Instant, wall: SystemTime, seed: u64) -> Self {
-        Self {
-            window: Window::new(settings.window),
-            seeker: Seeker::new(now, wall),
-            settler: Settler::new(now),
-            random: fastrand::Rng::with_seed(seed),
-            holds: Holds::default(),
-            doubts: Doubts::default(),
-            broker: BrokerState::Connecting,
-            asking: None,
-            settled_late: HashSet::new(),
-            in_flight: 0,
-            pipeline: PIPELINE,
-            last_send: now,
-            crowded_since: None,
-            stopping: false,
-            complaint: None,
-            settings,
+impl OwnQueries for SideQueues {
+    fn next_query(&mut self, window: &Window, budget: Budget, clock: &mut Clock) -> Option<Query> {
+        self.held.next_query(window, budget, clock).or_else(|| {
+            let is_wanted = std::mem::take(&mut self.has_confirmed) && self.takes_confirmed;
+            is_wanted.then_some(Query::ClaimAwaitingHook { budget })
+        })
+    }
+
+    fn answered(&mut self, query: &Query, answer: &Answer, now: Instant) {
+        match (query, answer) {
+            (_, Answer::Peek(peek)) => {
+                self.has_confirmed |= peek.has_awaiting_hook;
+                if peek.has_held {
+                    self.held.start_scan();
+                }
+            }
+            (_, Answer::Held(destinations)) => self.held.listed(destinations, now),
+            (Query::ClaimAwaitingHook { .. }, Answer::Rows(rows)) => {
+                self.has_confirmed = !rows.is_empty()
+            }
+            (Query::ClaimHeld { .. }, Answer::Rows(rows)) => {
+                rows.iter().for_each(|row| self.held.claimed(&row.message.destination));
+            }
+            _ => {}
         }
     }
 
-    pub(crate) fn held_back(&self) -> Vec<HeldBack> {
-        self.holds.list()
+    fn is_failing(&self, destination: &Destination) -> bool {
+        self.held.is_failing(destination)
+    }
+}
+
+pub(crate) struct Engine {
+    config: Arc<RelayConfig>,
+    pub(crate) claims: Claims,
+    side: SideQueues,
+    isolation: Isolation,
+    broker: BrokerState,
+    /// Whether the broker's virtual host is known to be the outbox's.
+    serves_this_host: bool,
+    /// How many messages may be unconfirmed.
+    pipeline: usize,
+    /// When the last message was published, or the connection was last unblocked.
+    last_send: Instant,
+    /// Since when `publish` has been waiting for room in the window.
+    crowded_since: Option<Instant>,
+    is_in_hook: bool,
+    hook_spacing: Spacing,
+    stopping: bool,
+    random: fastrand::Rng,
+    /// What the failure handler last did wrong, for the driver to log.
+    pub(super) complaint: Option<String>,
+}
+
+impl Engine {
+    pub(crate) fn new(config: Arc<RelayConfig>, token: Token, now: Instant) -> Self {
+        Self {
+            claims: Claims::new(config.window, config.lease, token),
+            side: SideQueues { takes_confirmed: true, ..SideQueues::default() },
+            isolation: Isolation::default(),
+            broker: BrokerState::Connecting,
+            serves_this_host: true,
+            pipeline: PIPELINE,
+            last_send: now,
+            crowded_since: None,
+            is_in_hook: false,
+            hook_spacing: Spacing::default(),
+            stopping: false,
+            random: fastrand::Rng::with_seed(token.0 as u64),
+            complaint: None,
+            config,
+        }
     }
 
-    pub(crate) fn claimed(&self) -> usize {
-        self.window.len()
+    /// The destinations that are held back, if the list may have changed since the last call.
+    pub(super) fn held_back(&mut self) -> Option<Vec<HeldBack>> {
+        std::mem::take(&mut self.side.held.has_changed).then(|| self.side.held.list())
     }
 
-    fn is_taking_work(&self) -> bool {
-        self.broker == BrokerState::Connected && !self.stopping
+    pub(super) fn set_undeclared(&mut self, waiting: Vec<HeldBack>) {
+        self.side.held.set_undeclared(waiting);
     }
 
-    /// This process is about to commit this many unkeyed and keyed messages.
-    pub(crate) fn announce(&mut self, plain: u64, keyed: u64, now: Instant) {
-        self.seeker.announce(plain, keyed, now);
+    /// Obeys the outbox's shared settings.
+    pub(crate) fn obey(&mut self, serves_this_host: bool, requires_hook: bool) {
+        self.serves_this_host = serves_this_host;
+        self.side.takes_confirmed = self.config.has_hook || !requires_hook;
+        self.release_if_stalled();
+    }
+
+    fn can_send(&self) -> bool {
+        self.broker == BrokerState::Connected && self.serves_this_host
+    }
+
+    fn takes_work(&self) -> bool {
+        self.can_send() && !self.stopping
     }
 
     pub(crate) fn broker_changed(&mut self, state: BrokerState, now: Instant) {
         if state == BrokerState::Connected {
             self.last_send = now;
-            self.seeker.sweep(now);
+            self.claims.poller.scan_now();
         } else if !matches!(state, BrokerState::Blocked(_)) {
-            self.doubts.forget();
+            self.isolation.forget_accepted();
         }
         self.broker = state;
         self.release_if_stalled();
     }
 
-    /// Claims are kept through one quick reconnect, and while blocked. Beyond that, another relay
-    /// may have better luck.
+    /// Claims are kept through one quick reconnect, and while the broker blocks publishing. Beyond
+    /// that, another relay may have better luck.
     fn release_if_stalled(&mut self) {
-        if matches!(self.broker, BrokerState::Down(_)) || self.stopping {
-            self.window.release_unsent(false);
-            self.doubts.clear_waiting();
+        let is_down = matches!(self.broker, BrokerState::Down(_)) || !self.serves_this_host;
+        if is_down || self.stopping && !self.can_send() {
+            self.claims.window.release_unstarted();
         }
     }
 
     /// Takes no more work, and finishes what can be finished.
     pub(crate) fn stop(&mut self) {
         self.stopping = true;
-        if self.broker != BrokerState::Connected {
-            self.release_if_stalled();
-        }
+        self.release_if_stalled();
     }
 
-    /// Stops waiting for the broker. Returns how many messages were sent and got no verdict.
+    /// Stops waiting for the broker and the hook. Returns how many messages were left unconfirmed.
     pub(crate) fn give_up(&mut self) -> usize {
+        let window = &mut self.claims.window;
+        let unconfirmed = window.active();
         self.broker = BrokerState::Closed;
-        self.window.release_unsent(true);
-        std::mem::take(&mut self.in_flight)
+        window.give_up(|_| Some(Write::Release));
+        for seq in std::mem::take(&mut window.confirmed) {
+            window.set(seq, State::Settling(Write::RetryHook(Duration::ZERO)));
+        }
+        unconfirmed
     }
 
     pub(crate) fn is_finished(&self) -> bool {
-        self.stopping && self.window.len() == 0 && self.asking.is_none()
+        self.stopping && self.claims.is_idle()
     }
 
-    pub(crate) fn next_query(&mut self, clock: &mut Clock) -> Option<Arc<Query>> {
-        if self.asking.is_some() || !self.is_taking_work() {
-            return None;
-        }
-        if self.holds.turn_rounds(clock) {
-            self.seeker.sweep(clock.now);
-        }
-        let query = Arc::new(self.seeker.next(&self.window, &mut self.holds, clock)?);
-        self.window.reserve(query.budget());
-        self.asking = Some((query.clone(), clock.now));
-        Some(query)
+    /// `is_awaited` says that somebody is waiting on a receipt.
+    pub(crate) fn next_job(&mut self, is_awaited: bool, clock: &mut Clock) -> Option<Arc<Job>> {
+        let demand =
+            Demand { takes_work: self.takes_work(), is_urgent: is_awaited || self.stopping };
+        self.claims.next_job(demand, &mut self.side, clock)
     }
 
-    /// The answer to the last query, or `None` if it failed.
-    pub(crate) fn answered(&mut self, found: Option<Found>, now: Instant) {
-        let Some((query, asked)) = self.asking.take() else { return };
-        self.window.unreserve(query.budget());
-        match found {
-            Some(found) => {
-                let rows = self.seeker.answered(&query, found, &mut self.holds, now);
-                self.take(rows, asked, now);
-            }
-            None => self.seeker.failed(now),
+    pub(crate) fn finished(&mut self, outcome: JobOutcome, now: Instant) -> Vec<Settled> {
+        let settled = self.claims.finished(outcome, &mut self.side, now);
+        if settled.iter().any(|one| matches!(one.write, Write::Hold)) {
+            self.side.held.start_scan();
         }
-        self.settled_late.clear();
+        self.release_if_stalled();
+        settled
     }
 
     /// Whether to store what `publish` has brought now. When callers outrun the broker, a short wait
     /// for room saves claiming their rows and reading them back. A window that stays full is not
     /// waited for.
     pub(crate) fn is_ready_to_store(&mut self, clock: &mut Clock) -> bool {
-        if self.window.is_roomy() || !self.is_taking_work() || self.seeker.has_backlog() {
+        if self.claims.window.has_room_for_a_batch()
+            || !self.takes_work()
+            || self.claims.poller.has_backlog()
+        {
             self.crowded_since = None;
             return true;
         }
-        clock.reached(*self.crowded_since.get_or_insert(clock.now) + TICK)
+        clock.reached(*self.crowded_since.get_or_insert(clock.now) + IDLE_POLL)
     }
 
     /// Whether a message about to be stored can be born claimed. If so, reserves its room.
-    pub(crate) fn admit(&mut self, new: &Checked) -> bool {
-        let (message, room) = (&new.message, self.window.room());
-        let admitted = self.is_taking_work()
+    pub(crate) fn admit(&mut self, new: &Checked, now: Instant) -> bool {
+        let (message, room) = (&new.message, self.claims.window.room());
+        let admitted = self.takes_work()
+            && self.claims.may_claim(now)
             && message.ordering_key.is_none()
             && message.schedule.is_none()
             && room.rows > 0
             && room.bytes > 0
-            // Newcomers must not starve those that wait in the table.
-            && !self.seeker.has_backlog()
-            && !self.holds.is_held(&message.destination);
+            // Newcomers must not starve the rows that wait in the table.
+            && !self.claims.poller.has_backlog();
         if admitted {
-            self.window.reserve(Budget { rows: 1, bytes: new.size() });
+            self.claims.window.reserve(Budget { rows: 1, bytes: new.size() });
         }
         admitted
     }
 
-    /// The end of an insert begun at `began`: each admitted message, and its row if it got one.
-    pub(crate) fn born(
-        &mut self,
-        admitted: Vec<(Checked, Option<i64>)>,
-        began: Instant,
-        now: Instant,
-    ) {
-        let mut rows = Vec::with_capacity(admitted.len());
+    /// The end of an insert: each admitted message, and its row if it is known to have one.
+    pub(crate) fn born(&mut self, admitted: Vec<(Checked, Option<i64>)>) {
         for (new, seq) in admitted {
-            self.window.unreserve(Budget { rows: 1, bytes: new.size() });
-            rows.extend(seq.map(|seq| Claimed {
-                position: Position { due: 0, seq },
-                properties_size: new.properties.len(),
-                message: new.message,
-                attempts: 0,
-                hook_failures: 0,
-                history: History::default(),
-                damage: None,
-            }));
+            self.claims.window.unreserve(Budget { rows: 1, bytes: new.size() });
+            if let Some(seq) = seq {
+                self.claims.window.insert(Claimed::fresh(
+                    Position { due: 0, seq },
+                    new.message,
+                    new.properties.len(),
+                ));
+            }
         }
-        self.take(rows, began, now);
+        self.release_if_stalled();
     }
 
-    fn take(&mut self, rows: Vec<Claimed>, asked: Instant, now: Instant) {
-        let lease_until = asked + self.settings.lease;
-        let mut unsendable = Vec::new();
-        for mut row in rows {
-            let seq = row.position.seq;
-            if let Some(entry) = self.window.get(seq) {
-                // Our own, claimed again after a write or because the lease ran out.
-                entry.reclaimed = matches!(entry.stage, Stage::Done(_));
-                entry.lease_until = entry.lease_until.max(Some(lease_until));
-                continue;
-            }
-            let damage = row.damage.take();
-            if damage.is_some() || row.hook_failures > 0 || self.settled_late.contains(&seq) {
-                unsendable.push((seq, damage));
-            }
-            self.window.insert(row, lease_until);
+    /// Whether the pipeline has room. If no confirm arrives for a while, it grows, so that one slow
+    /// queue cannot fill it.
+    fn has_room_to_send(&mut self, clock: &mut Clock) -> bool {
+        let unconfirmed = self.claims.window.active();
+        if unconfirmed < PIPELINE / 2 {
+            self.pipeline = PIPELINE;
+        } else if unconfirmed >= self.pipeline && clock.reached(self.last_send + IDLE_POLL) {
+            self.pipeline += PIPELINE;
         }
-        for (seq, damage) in unsendable {
-            let Some(entry) = self.window.get(seq) else { continue };
-            if !matches!(entry.stage, Stage::Ready) || self.settled_late.contains(&seq) {
-                // Released when its turn comes, and dealt with once it is first of its key.
-                entry.lease_until = None;
-            } else if let Some(damage) = damage.filter(|_| entry.hook_failures == 0) {
-                self.charge(seq, Reason::Invalid, damage, Some(Decision::DeadLetter), now);
-            } else {
-                let confirmed = Write::Delete(entry.message.clone());
-                self.window.finish(seq, confirmed);
-            }
-        }
-        if self.broker != BrokerState::Connected {
-            self.release_if_stalled();
-        }
+        unconfirmed < self.pipeline
     }
 
     pub(crate) fn next_send(&mut self, clock: &mut Clock) -> Option<Outgoing> {
-        if self.broker != BrokerState::Connected {
+        if !self.can_send() || !self.claims.lease.is_valid(clock.now) {
             return None;
         }
-        for seq in self.doubts.presume_innocence(clock) {
-            // It no longer has the connection to itself, so it is not to blame if that closes.
-            if let Some(entry) = self.window.get(seq) {
-                entry.suspicion = None;
-                entry.stage = Stage::InFlight(Some(Doubt::Suspect(Suspicion::Channel)));
-            }
+        for seq in self.isolation.end_slow_trials(clock) {
+            self.claims.window.set(seq, State::Active(Suspicion::None));
         }
-        if self.in_flight < PIPELINE / 2 {
-            self.pipeline = PIPELINE;
-        } else if self.in_flight >= self.pipeline {
-            if !clock.reached(self.last_send + STALLED) {
-                return None;
-            }
-            self.pipeline += PIPELINE;
+        if !self.has_room_to_send(clock) {
+            return None;
         }
-        let quiet = self.in_flight == 0
-            || self.doubts.is_exclusive() && clock.reached(self.last_send + PRESUME_INNOCENT);
+        let is_quiet = self.claims.window.active() == 0
+            || self.isolation.needs_whole_connection()
+                && clock.reached(self.last_send + ISOLATION_TIMEOUT);
         loop {
-            let seq = match self.doubts.next_waiting(quiet) {
+            let seq = match self.isolation.next_waiting(is_quiet) {
                 Some(seq) => seq,
-                None if self.doubts.is_exclusive() => return None,
-                None => self.window.next_ready()?,
+                None if self.isolation.needs_whole_connection() => return None,
+                None => self.claims.window.next_ready()?,
             };
-            let ready = self.window.get(seq).filter(|entry| matches!(entry.stage, Stage::Ready));
-            let Some(entry) = ready else { continue };
-            let message = entry.message.clone();
-            // A run could take longer than a shutdown has, so the rest of it is handed over.
-            let handed_over = self.stopping && message.ordering_key.is_some();
-            if handed_over
-                || !entry.is_leased(clock.now)
-                || !self.holds.allows(&message.destination)
-            {
-                self.window.finish(seq, Write::Release);
-                continue;
+            if let Some(outgoing) = self.try_to_send(seq, is_quiet, clock.now) {
+                return Some(outgoing);
             }
-            let doubt = self.doubts.about(&message, entry.suspicion);
-            if let Some(doubt) = doubt.clone() {
-                if !self.doubts.may_try(&doubt, quiet) {
-                    self.doubts.wait(doubt, seq);
-                    continue;
-                }
-                self.doubts.begin_trial(seq, doubt, message.clone(), clock.now);
-            }
-            let (alone, properties_size) = (doubt.is_some(), entry.properties_size);
-            entry.stage = Stage::InFlight(doubt);
-            self.in_flight += 1;
-            self.last_send = clock.now;
-            self.holds.sending(&message.destination);
-            return Some(Outgoing { seq, message, properties_size, alone });
         }
     }
 
-    pub(crate) fn verdict(&mut self, seq: i64, verdict: Verdict, now: Instant) {
-        let Some(entry) = self.window.get(seq) else { return };
-        let Stage::InFlight(doubt) = &mut entry.stage else { return };
-        let (doubt, message) = (doubt.take(), entry.message.clone());
-        self.in_flight -= 1;
-        if doubt.is_some() {
-            self.doubts.end_trial(seq);
-            let routed = matches!(verdict, Verdict::Failed(Reason::Unroutable | Reason::Nacked, _));
-            if routed || verdict == Verdict::Confirmed {
-                self.doubts.accepted(&message);
-            }
+    /// Sends a ready message, or settles it unsent, or leaves it waiting to go alone.
+    fn try_to_send(&mut self, seq: i64, is_quiet: bool, now: Instant) -> Option<Outgoing> {
+        let window = &mut self.claims.window;
+        let entry = window.get(seq)?;
+        let State::Ready(suspicion) = entry.state else { return None };
+        let (mut message, mut properties_size) =
+            (entry.row.message.clone(), entry.row.properties_size);
+        if let Some(damage) = entry.row.damage.clone() {
+            self.count_attempt(seq, Reason::Invalid, damage, Some(Decision::DeadLetter), now);
+            return None;
         }
-        let to = &message.destination;
-        let (sign, detail) = match verdict {
-            Verdict::Confirmed => (Sign::Success, String::new()),
-            Verdict::Failed(reason, detail) => (Sign::Failure(reason), detail),
-            Verdict::ChannelClosed(reason, detail) if doubt.is_some() => {
-                self.doubts.refused(to, reason);
-                self.found_culprit(doubt);
-                (Sign::Failure(reason), detail)
+        if entry.row.history.began_in_a_consumer() {
+            let copy = resendable(&message);
+            (message, properties_size) = (copy.message, copy.properties.len());
+        }
+        // A key's run could take longer than a shutdown has, so the rest of it is handed over.
+        let is_handed_over = self.stopping && message.ordering_key.is_some();
+        if is_handed_over || !self.side.held.allows(&message.destination) {
+            window.finish(
+                seq,
+                State::Settling(if is_handed_over { Write::Release } else { Write::Hold }),
+            );
+            return None;
+        }
+        let risk = self.isolation.risk_of(&message, suspicion);
+        let alone = risk.is_some();
+        if let Some(risk) = risk {
+            if !self.isolation.may_try(&risk, is_quiet) {
+                self.isolation.wait(risk, seq);
+                return None;
             }
-            Verdict::ConnectionClosed(detail) if doubt == Some(FATAL) => {
-                self.found_culprit(doubt);
-                (Sign::Failure(Reason::BrokerError), detail)
+            self.isolation.begin_trial(seq, risk, message.clone(), now);
+        }
+        window.set(seq, State::Active(suspicion));
+        self.last_send = now;
+        self.side.held.sending(&message.destination);
+        Some(Outgoing { seq, message, properties_size, alone })
+    }
+
+    pub(crate) fn verdict(&mut self, seq: i64, verdict: Verdict, now: Instant) {
+        let Some(entry) = self.claims.window.get(seq) else { return };
+        let State::Active(mut suspicion) = entry.state else { return };
+        let (message, is_own) = (entry.row.message.clone(), !entry.row.history.began_on_receipt());
+        let (to, risk) = (&message.destination, self.isolation.end_trial(seq));
+        let was_routed = matches!(
+            verdict,
+            Verdict::Confirmed | Verdict::Failed(Reason::Unroutable | Reason::Nacked, _)
+        );
+        if risk.is_some() && was_routed {
+            self.isolation.note_accepted(&message);
+        }
+        let (outcome, detail) = match verdict {
+            Verdict::Confirmed => (SendOutcome::Confirmed, String::new()),
+            Verdict::Failed(reason, detail) => (SendOutcome::Failed(reason), detail),
+            Verdict::ChannelClosed(reason, detail) if risk.is_some() => {
+                self.isolation.note_refused(to, reason);
+                self.acquit_all_but_the_culprit(suspicion);
+                (SendOutcome::Failed(reason), detail)
             }
-            Verdict::ChannelClosed(reason, _) => {
-                // For a missing exchange it is enough to try one message for each exchange.
-                if reason == Reason::ExchangeNotFound && !entry.surprised {
-                    self.doubts.refused(to, reason);
-                } else {
-                    entry.suspicion = Some(Suspicion::Channel);
-                }
-                entry.surprised = true;
-                (Sign::Nothing, String::new())
+            Verdict::ConnectionClosed(detail) if risk == Some(Risk::ClosesConnection) => {
+                self.acquit_all_but_the_culprit(suspicion);
+                (SendOutcome::Failed(Reason::BrokerError), detail)
+            }
+            Verdict::ChannelClosed(reason @ Reason::ExchangeNotFound, _)
+                if suspicion != Suspicion::MissingExchange =>
+            {
+                self.isolation.note_refused(to, reason);
+                suspicion = Suspicion::MissingExchange;
+                (SendOutcome::Unknown, String::new())
+            }
+            Verdict::ChannelClosed(..) => {
+                suspicion = Suspicion::ClosedChannel;
+                (SendOutcome::Unknown, String::new())
             }
             Verdict::ConnectionClosed(_) => {
-                entry.suspicion = Some(Suspicion::Connection);
-                (Sign::Nothing, String::new())
+                suspicion = Suspicion::ClosedConnection;
+                (SendOutcome::Unknown, String::new())
             }
-            Verdict::Overdue => (Sign::Overdue, String::new()),
-            Verdict::Lost => (Sign::Nothing, String::new()),
+            Verdict::Overdue => (SendOutcome::Overdue, String::new()),
+            Verdict::Lost => (SendOutcome::Unknown, String::new()),
         };
-        self.holds.answered(to, sign, now);
-        match sign {
-            Sign::Success => self.window.finish(seq, Write::Delete(message)),
-            Sign::Failure(reason) => self.charge(seq, reason, detail, None, now),
-            // With too many destinations to hold back, it must still make room for others.
-            Sign::Overdue if !self.holds.is_held(to) => {
-                self.window.finish(seq, Write::Postpone(self.settings.confirm_timeout * 3));
-            }
-            Sign::Overdue | Sign::Nothing => self.window.make_ready(seq),
+        self.side.held.answered(to, outcome, now);
+        let window = &mut self.claims.window;
+        match outcome {
+            // The replay of what was received is not this service's message, so no hook sees it.
+            SendOutcome::Confirmed if !is_own => window.finish(seq, State::Settling(Write::Delete)),
+            SendOutcome::Confirmed if self.config.has_hook => window.finish(seq, State::Confirmed),
+            SendOutcome::Confirmed => window.finish(seq, State::Settling(Write::Confirmed)),
+            SendOutcome::Failed(reason) => self.count_attempt(seq, reason, detail, None, now),
+            SendOutcome::Overdue | SendOutcome::Unknown => window.set(seq, State::Ready(suspicion)),
         }
     }
 
     /// The broker dropped whatever came after the culprit, so the other suspects can go together.
-    fn found_culprit(&mut self, doubt: Option<Doubt>) {
-        if let Some(Doubt::Suspect(suspicion)) = doubt {
-            for (_, entry) in self.window.entries() {
-                // One with a record of its own stays suspect.
-                let record = entry.history.killed_connection();
-                entry.suspicion.take_if(|held| *held == suspicion && !record);
-            }
+    /// A message that has closed a connection before stays a suspect.
+    fn acquit_all_but_the_culprit(&mut self, proven: Suspicion) {
+        if matches!(proven, Suspicion::ClosedChannel | Suspicion::ClosedConnection) {
+            self.claims.window.reconsider(|row, suspicion| {
+                if suspicion == proven && !row.history.killed_connection() {
+                    Suspicion::None
+                } else {
+                    suspicion
+                }
+            });
         }
     }
 
-    /// Spends an attempt, and decides what comes next unless that is given.
-    fn charge(
+    /// Records a failed attempt, and decides what comes next unless that is given.
+    fn count_attempt(
         &mut self,
         seq: i64,
         reason: Reason,
@@ -374,22 +387,19 @@ impl Engine {
         decision: Option<Decision>,
         now: Instant,
     ) {
-        let Some(entry) = self.window.get(seq) else { return };
-        let attempts = entry.attempts.saturating_add(1);
-        let (sent_to, at) = (&entry.message.destination, self.seeker.database_time(now));
-        let at = millis::to_time(at);
-        let failure =
-            Failure { reason, detail, attempt: attempts, destination: sent_to.clone(), at };
+        let Some(entry) = self.claims.window.get(seq) else { return };
+        let (message, sent_to) = (&entry.row.message, &entry.row.message.destination);
+        let (failure, history) =
+            self.claims.failure(&entry.row, reason, detail, sent_to.clone(), now);
         let decision = decision.unwrap_or_else(|| {
             let (decision, complaint) =
-                self.settings.rules.decide(&failure, &entry.message, &mut self.random);
+                self.config.rules.decide(&failure, message, &mut self.random);
             self.complaint = complaint.or(self.complaint.take());
             decision
         });
-        let mut history = std::mem::take(&mut entry.history);
-        history.push(failure);
         let addressed_to = history.addressed_to().unwrap_or(sent_to).clone();
-        let failed = |destination| Box::new(Failed { attempts, destination, history });
+        let failed =
+            |destination| Box::new(Failed { attempts: failure.attempt, destination, history });
         let write = match decision {
             Decision::Retry(after) => Write::Retry(after, failed(sent_to.clone())),
             Decision::Reroute(exchange, key) => {
@@ -397,6 +407,54 @@ impl Engine {
             }
             Decision::DeadLetter => Write::Bury(failed(addressed_to)),
         };
-        self.window.finish(seq, write);
+        self.claims.window.finish(seq, State::Settling(write));
+    }
+
+    /// The confirmed messages to give the hook next, in the order of their rows.
+    pub(crate) fn next_for_hook(
+        &mut self,
+        is_awaited: bool,
+        clock: &mut Clock,
+    ) -> Option<Vec<(i64, Arc<Message>)>> {
+        let (window, is_urgent) = (&mut self.claims.window, is_awaited || self.stopping);
+        if !self.config.has_hook {
+            // They were left for a hook that the outbox no longer requires.
+            for seq in std::mem::take(&mut window.confirmed) {
+                window.set(seq, State::Settling(Write::Confirmed));
+            }
+        }
+        if self.is_in_hook
+            || !self.hook_spacing.begin(window.confirmed.len(), is_urgent, window, clock)
+        {
+            return None;
+        }
+        self.is_in_hook = true;
+        let mut seqs = std::mem::take(&mut window.confirmed);
+        seqs.sort_unstable();
+        Some(
+            seqs.into_iter()
+                .filter_map(|seq| Some((seq, window.get(seq)?.row.message.clone())))
+                .collect(),
+        )
+    }
+
+    /// Learns how the hook fared, and returns the rows that were deleted with it.
+    pub(crate) fn hook_finished(&mut self, fates: Vec<(i64, Fate)>) -> Vec<Settled> {
+        self.is_in_hook = false;
+        // The wide jitter parts a message on which the hook hangs from the others in its batch.
+        let backoff = RetryPolicy::exponential(HOOK_BACKOFF[0], HOOK_BACKOFF[1]).with_jitter(0.9);
+        let mut settled = Vec::with_capacity(fates.len());
+        for (seq, fate) in fates {
+            if matches!(fate, Fate::Done) {
+                settled.extend(
+                    self.claims.deleted(seq).map(|row| Settled { row, write: Write::Confirmed }),
+                );
+            } else if let Some(entry) = self.claims.window.get(seq) {
+                let after =
+                    backoff.delay(entry.row.hook_attempts.saturating_add(1), &mut self.random);
+                self.claims.window.set(seq, State::Settling(Write::RetryHook(after)));
+            }
+        }
+        settled
     }
 }

@@ -1,55 +1,59 @@
-//! Turns what the relay does into health, events, metrics, logs and news for receipts.
+//! Turns what the relay does into health, events, metrics and logs.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
 use tokio::time::Instant;
 use tracing::{debug, error, info, warn};
 
-use super::receipt::{Board, News};
-use super::settler::Settled;
+use super::engine::Engine;
+use super::hook::HookOutcome;
+use crate::claims::Settled;
+use crate::claims::clock::Clock;
+use crate::claims::split::Fate;
+use crate::error::Error;
 use crate::model::event::{Event, MessageInfo};
-use crate::model::failure::{History, Reason};
+use crate::model::failure::Reason;
 use crate::model::health::{BrokerState, Health, HeldBack};
-use crate::store::settle::Write;
+use crate::store::job::Write;
+use crate::telemetry::database::DatabaseErrors;
+use crate::telemetry::events::Emitter;
 use crate::telemetry::log::{Throttle, Topic};
 use crate::telemetry::meter::{self, Meter};
-
-/// How far a listener may fall behind: a few windows.
-const EVENT_BACKLOG: usize = 16_384;
-/// A message that the hook refused is tried again within this time, by this relay or another.
-const HOOK_RETRIES_WITHIN: Duration = Duration::from_secs(90);
-
-/// One of the relay's uses of the database, each of which fails and recovers by itself.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Lane {
-    Seek,
-    Settle,
-    Prune,
-}
+use crate::tuning::{HOOK_BACKOFF, IDLE_POLL, REMEMBERED_NAMES};
 
 /// Where a relay's news goes.
 #[derive(Clone)]
 pub(crate) struct Outlets {
-    pub(crate) health: Arc<Mutex<Health>>,
-    /// Weak, so that listeners learn when the relay has ended.
-    pub(crate) events: broadcast::WeakSender<Event>,
+    health: Arc<Mutex<Health>>,
+    /// The outbox's virtual host and the broker's, while they differ.
+    wrong_host: Arc<Mutex<Option<(String, String)>>>,
+    pub(crate) database: DatabaseErrors,
+    pub(crate) events: Emitter,
     pub(crate) meter: Meter,
 }
 
 impl Outlets {
-    pub(crate) fn emit(&self, event: impl FnOnce() -> Event) {
-        if let Some(events) = self.events.upgrade().filter(|events| events.receiver_count() > 0) {
-            let _ = events.send(event());
+    pub(crate) fn health(&self) -> Health {
+        let wrong_virtual_host = self.check_virtual_host().err().map(crate::util::text::clean);
+        Health {
+            database_error: self.database.current(),
+            wrong_virtual_host,
+            ..self.health.lock().clone()
         }
+    }
+
+    /// Fails while the relay is known to have the wrong virtual host.
+    pub(crate) fn check_virtual_host(&self) -> Result<(), Error> {
+        let wrong = self.wrong_host.lock().clone();
+        wrong.map_or(Ok(()), |(served, given)| Err(Error::WrongVirtualHost { served, given }))
     }
 
     fn broker(&self, state: &BrokerState) {
         if std::mem::replace(&mut self.health.lock().broker, state.clone()) != *state {
-            self.emit(|| Event::Connection(Arc::new(state.clone())));
+            self.events.emit([Event::Connection(Arc::new(state.clone()))]);
         }
     }
 }
@@ -63,9 +67,11 @@ pub(crate) struct Running {
 impl Running {
     pub(crate) fn new(outbox: &str) -> Self {
         let health = Arc::new(Mutex::new(Health { running: true, ..Health::default() }));
-        let events = broadcast::Sender::new(EVENT_BACKLOG);
-        let outlets = Outlets { health, events: events.downgrade(), meter: Meter::new(outbox) };
-        Self { outlets, _events: events }
+        let ((events, _events), (wrong_host, database)) = (Emitter::new(), Default::default());
+        Self {
+            outlets: Outlets { health, wrong_host, database, events, meter: Meter::new(outbox) },
+            _events,
+        }
     }
 }
 
@@ -74,23 +80,25 @@ impl Drop for Running {
         self.outlets.broker(&BrokerState::Closed);
         let mut health = self.outlets.health.lock();
         (health.running, health.in_flight) = (false, 0);
-        self.outlets.meter.relay(&health);
+        drop(health);
+        self.outlets.meter.relay(&self.outlets.health());
     }
 }
 
-pub(super) struct Observer {
-    pub(super) outlets: Outlets,
-    pub(super) board: Arc<Board>,
-    database_errors: HashMap<Lane, String>,
-    /// The rows that the hook has refused, bounded, and when it last refused any.
-    refused: (std::collections::HashSet<i64>, Instant),
+pub(crate) struct Observer {
+    pub(crate) outlets: Outlets,
     pub(super) log: Throttle,
+    /// The rows that the hook has refused, and when it last refused any.
+    refused: HashSet<i64>,
+    refused_at: Instant,
+    /// Listing thousands of held-back destinations is too much to do on every turn.
+    next_listing: Option<Instant>,
 }
 
 impl Observer {
-    pub(super) fn new(outlets: Outlets, board: Arc<Board>) -> Self {
-        let (database_errors, log) = Default::default();
-        Self { outlets, board, database_errors, refused: (Default::default(), Instant::now()), log }
+    pub(crate) fn new(outlets: Outlets) -> Self {
+        let (log, refused, next_listing) = Default::default();
+        Self { outlets, log, refused, refused_at: Instant::now(), next_listing }
     }
 
     pub(super) fn broker(&mut self, state: &BrokerState) {
@@ -111,56 +119,63 @@ impl Observer {
         self.outlets.broker(state);
     }
 
-    /// Notes how one use of the database went, and hands on its value.
-    pub(super) fn database<T>(
-        &mut self,
-        lane: Lane,
-        outcome: Result<T, crate::Error>,
-    ) -> Option<T> {
-        if let Err(error) = &outcome {
-            self.database_errors.insert(lane, self.log.database("use the database", error));
-        } else {
-            self.database_errors.remove(&lane);
-            // With no broker there is no next seek that could say so.
-            if self.outlets.health.lock().broker != BrokerState::Connected {
-                self.database_errors.remove(&Lane::Seek);
-            }
+    pub(super) fn virtual_host(&mut self, error: Option<Error>) {
+        if let Some(error) = &error {
+            self.log.warn(Topic::VirtualHost, format_args!("sending nothing: {error}"));
         }
-        self.outlets.health.lock().database_error = self.database_errors.values().next().cloned();
-        outcome.ok()
+        *self.outlets.wrong_host.lock() = match error {
+            Some(Error::WrongVirtualHost { served, given }) => Some((served, given)),
+            _ => None,
+        };
     }
 
-    pub(super) fn hook_failed(&mut self, why: String, rows: impl Iterator<Item = i64>) {
+    pub(super) fn undeclared(&mut self, reasons: Vec<String>) {
+        if let Some(why) = reasons.first() {
+            self.log.warn(
+                Topic::Undeclared,
+                format_args!("{why}; the messages that it would get wait"),
+            );
+        }
+        self.outlets.health.lock().undeclared = reasons;
+    }
+
+    pub(crate) fn hook_finished(&mut self, outcome: &HookOutcome) {
+        let Some(why) = &outcome.error else { return };
         self.log.warn(Topic::Hook, format_args!("the confirm hook failed: {why}"));
-        let room = 10_000_usize.saturating_sub(self.refused.0.len());
-        self.refused.0.extend(rows.take(room));
-        self.refused.1 = Instant::now();
-        self.outlets.health.lock().hook_error = Some(why);
+        let refused = outcome.fates.iter().filter(|(_, fate)| !matches!(fate, Fate::Done));
+        let room = REMEMBERED_NAMES.saturating_sub(self.refused.len());
+        self.refused.extend(refused.map(|(seq, _)| *seq).take(room));
+        self.refused_at = Instant::now();
+        self.outlets.health.lock().hook_error = Some(why.clone());
     }
 
-    pub(super) fn progress(&mut self, in_flight: usize, held_back: Vec<HeldBack>) {
+    pub(crate) fn progress(&mut self, engine: &mut Engine, clock: &Clock) {
+        if let Some(complaint) = engine.complaint.take() {
+            self.log.warn(Topic::Handler, format_args!("the failure handler {complaint}"));
+        }
+        let held_back =
+            (self.next_listing <= Some(clock.now)).then(|| engine.held_back()).flatten();
         let mut health = self.outlets.health.lock();
-        health.in_flight = in_flight;
-        if self.refused.0.is_empty() || self.refused.1.elapsed() > HOOK_RETRIES_WITHIN {
-            self.refused.0.clear();
+        health.in_flight = engine.claims.window.len();
+        // Past the longest backoff, another relay must have settled what the hook refused here.
+        if self.refused.is_empty() || self.refused_at.elapsed() > HOOK_BACKOFF[1] * 2 {
+            self.refused.clear();
             health.hook_error = None;
         }
-        let new = held_back.iter().find(|held| !health.held_back.contains(held)).cloned();
+        let Some(held_back) = held_back else { return };
+        self.next_listing = Some(clock.now + IDLE_POLL);
+        let new =
+            held_back.iter().find(|held| health.held_back.binary_search(held).is_err()).cloned();
         health.held_back = held_back;
         drop(health);
         if let Some(HeldBack { exchange, routing_key }) = new
             && let Some(skipped) = self.log.turn(Topic::HeldBack)
         {
-            warn!(
-                ?exchange,
-                ?routing_key,
-                skipped,
-                "holding back a destination that keeps failing"
-            );
+            warn!(?exchange, ?routing_key, skipped, "holding back a destination");
         }
     }
 
-    pub(super) fn panicked(&mut self, what: &str) {
+    pub(crate) fn panicked(&mut self, what: &str) {
         if let Some(skipped) = self.log.turn(Topic::Panic) {
             error!(skipped, "the relay {what}; starting it again");
         }
@@ -169,55 +184,45 @@ impl Observer {
         self.broker(&BrokerState::Connecting);
     }
 
-    pub(super) fn settled(&mut self, settled: &[Settled]) {
-        let count = |is: fn(&Write) -> bool| settled.iter().filter(|s| is(&s.write)).count() as u64;
-        let confirmed = count(|write| matches!(write, Write::Delete(_)));
+    /// `in_flight` is how many rows the relay still holds.
+    pub(crate) fn settled(&mut self, settled: &[Settled], in_flight: usize) {
+        if settled.is_empty() {
+            return;
+        }
+        let (mut confirmed, mut dead_lettered) = (0, 0);
+        for Settled { row, write } in settled {
+            let message = &row.message;
+            if let Some((failure, retry)) = write.failure() {
+                dead_lettered += u64::from(retry.is_none());
+                self.log.failed(&self.outlets.meter, message.id(), failure, retry);
+            } else if write.is_deletion() {
+                confirmed += 1;
+                self.refused.remove(&row.position.seq);
+                debug!(id = ?message.id(), exchange = ?message.exchange(), routing_key = ?message.routing_key(), "confirmed");
+            }
+        }
         self.outlets.meter.count(meter::CONFIRMED, None, confirmed);
         let mut health = self.outlets.health.lock();
         health.confirmed += confirmed;
-        health.dead_lettered += count(|write| matches!(write, Write::Bury(_)));
+        health.dead_lettered += dead_lettered;
+        health.in_flight = in_flight;
         drop(health);
-        settled.iter().for_each(|one| self.report(one));
-        self.board.post(settled.iter().filter_map(|one| {
-            let news = match &one.write {
-                Write::Delete(_) => News::Confirmed,
-                Write::Retry(_, failed) => News::Pending(failed.history.0.last().cloned()),
-                Write::Bury(_) => News::Dead,
-                Write::Defer(_) | Write::Postpone(_) | Write::Release | Write::Renew => {
-                    return None;
-                }
-            };
-            Some((one.seq, news))
-        }));
+        self.outlets.events.emit(settled.iter().flat_map(events).flatten());
     }
+}
 
-    fn report(&mut self, one: &Settled) {
-        let message = &one.message;
-        let (id, exchange, routing_key) = (message.id(), message.exchange(), message.routing_key());
-        let attempts = one.attempts.saturating_add(1);
-        let info = |history: &History| Arc::new(MessageInfo::new(message, attempts, history));
-        let (failed, retry) = match &one.write {
-            Write::Retry(after, failed) => (failed, Some(*after)),
-            Write::Bury(failed) => (failed, None),
-            Write::Delete(_) => {
-                if one.hook_failures > 0 {
-                    self.refused.0.remove(&one.seq);
-                }
-                debug!(?id, ?exchange, ?routing_key, "confirmed");
-                return self.outlets.emit(|| Event::Confirmed(info(&one.history)));
-            }
-            Write::Defer(_) | Write::Postpone(_) | Write::Release | Write::Renew => return,
+fn events(Settled { row, write }: &Settled) -> [Option<Event>; 2] {
+    let (Write::Retry(_, failed) | Write::Bury(failed)) = write else {
+        let info = || {
+            Arc::new(MessageInfo::new(&row.message, row.attempts.saturating_add(1), &row.history))
         };
-        let Some(failure) = failed.history.0.last() else { return };
-        match failure.reason {
-            Reason::Nacked => self.outlets.emit(|| Event::Nacked(info(&failed.history))),
-            Reason::Unroutable => self.outlets.emit(|| Event::Returned(info(&failed.history))),
-            _ => {}
-        }
-        self.outlets.emit(|| match retry {
-            Some(after) => Event::RetryScheduled(info(&failed.history), after),
-            None => Event::DeadLettered(info(&failed.history)),
-        });
-        self.log.failed(&self.outlets.meter, id, failure, retry);
-    }
+        return [write.is_deletion().then(|| Event::Confirmed(info())), None];
+    };
+    let info = Arc::new(MessageInfo::new(&row.message, failed.attempts, &failed.history));
+    let cause = match info.last_failure.as_ref().map(|failure| failure.reason) {
+        Some(Reason::Nacked) => Some(Event::Nacked(info.clone())),
+        Some(Reason::Unroutable) => Some(Event::Returned(info.clone())),
+        _ => None,
+    };
+    [cause, write.failure().map(|(_, retry)| Event::after_failure(info, retry))]
 }

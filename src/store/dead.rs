@@ -5,19 +5,19 @@ use std::fmt::Write;
 use futures_util::FutureExt;
 
 use super::backend::{Access, Param};
-use super::claim::Claimed;
-use super::insert::Stamp;
+use super::job::{Claimed, Token};
 use super::row::Row;
-use super::session::{Session, Sql};
+use super::session::Session;
 use super::{Database, Store, fitting};
 use crate::error::Error;
-use crate::message::wire;
+use crate::message::{Destination, wire};
 use crate::model::failure::Reason;
 use crate::model::letter::{DeadLetter, DeadLetterPage, Discarded, Filter};
 use crate::util::millis;
 
-const BATCH_ROWS: usize = 1000;
-const BATCH_BYTES: usize = 8 << 20;
+/// The limits of a page that `DeadLetters::list` documents. Changes commit in the same amounts.
+const PAGE_ROWS: usize = 1000;
+const PAGE_BYTES: usize = 8 << 20;
 
 /// What to do with the letters that match a filter.
 #[derive(Clone, Copy)]
@@ -31,56 +31,106 @@ pub(crate) enum Action<'a> {
     Purge,
 }
 
-/// The row keeps its sequence number, and with it its place at the front of its ordering key.
+/// The letters that matched a filter at one instant.
+pub(crate) struct Snapshot {
+    /// In ascending order.
+    seqs: Vec<i64>,
+    /// How many of them have been dealt with.
+    done: usize,
+    /// A letter that is replayed and dies again keeps its number, but dies later than this.
+    latest_death: i64,
+    /// How many have an empty exchange and routing key, and so nowhere to be replayed to.
+    pub(crate) without_destination: u64,
+}
+
+/// The row keeps its sequence number, and with it its place at the front of its ordering key. A
+/// consumer's letter goes straight back to its consumer, unless it is given another destination.
 const REPLAY: &str = "
-    INSERT INTO outbox_messages (seq, token, lease_until, enqueued_at, due_at, mandatory, id,
-                                 exchange, routing_key, ordering_key, history, properties, body)
-    SELECT seq, $2, now!(), enqueued_at, now!(), mandatory, id,
-           CASE WHEN $3 = 1 THEN $4 ELSE exchange END, CASE WHEN $5 = 1 THEN $6 ELSE routing_key END,
-           ordering_key, history, properties, body
-    FROM outbox_dead_letters WHERE seq in!($1)";
+    INSERT INTO outbox_messages (seq, token, lease_until, enqueued_at, due_at, mandatory, id, lane,
+        exchange, routing_key, ordering_key, idempotency_key, history, properties, body)
+    SELECT seq, $2, {now}, enqueued_at, {now}, mandatory, id, CASE WHEN $3 + $5 = 0 THEN lane ELSE 0 END,
+        CASE WHEN $3 = 1 THEN $4 WHEN $5 = 0 AND lane > 0 THEN origin_exchange ELSE exchange END,
+        CASE WHEN $5 = 1 THEN $6 WHEN $3 = 0 AND lane > 0 THEN origin_routing_key ELSE routing_key END,
+        ordering_key, idempotency_key, history, properties, body
+    FROM outbox_dead_letters WHERE seq = ANY($1)";
 
-const DELETE: &str = "DELETE FROM outbox_dead_letters WHERE seq in!($1)";
+/// These messages will never be handled from here, so their ids are free to arrive again. The id of
+/// a `duplicate_id` letter belongs to another message.
+const FORGET_IDS: &str = "
+    DELETE FROM outbox_inbox WHERE ctid = ANY(ARRAY(
+        SELECT (SELECT ctid FROM outbox_inbox
+                WHERE consumer = (SELECT name FROM outbox_consumers WHERE id = letter.lane) AND id = letter.id)
+        FROM outbox_dead_letters AS letter WHERE seq = ANY($1) AND lane + 0 > 0 AND reason <> 'duplicate_id'))";
 
-/// `FROM … WHERE …` for a filter, and optionally only among `seqs`, with the values to bind.
-pub(super) fn matching<'a>(
-    filter: &'a Filter,
-    seqs: Option<&'a [i64]>,
-) -> (String, Vec<Param<'a>>) {
-    let time = |time| Param::Int(millis::since_epoch(time));
-    let as_of =
-        if filter.discarded == Discarded::Only { "discarded_at < ?" } else { "died_at < ?" };
-    let conditions = [
-        ("seq > ?", Some(filter.after).filter(|after| *after > 0).map(Param::Int)),
-        ("seq <= ?", Some(filter.through).filter(|last| *last < i64::MAX).map(Param::Int)),
-        ("seq in!(?)", seqs.map(Param::Ints)),
-        ("id = ?", filter.id.as_deref().map(Param::Text)),
-        ("exchange = ?", filter.exchange.as_deref().map(Param::Text)),
-        ("routing_key = ?", filter.routing_key.as_deref().map(Param::Text)),
-        ("reason = ?", filter.reason.map(|reason| Param::Text(reason.as_str()))),
-        ("died_at >= ?", filter.since.map(time)),
-        ("died_at < ?", filter.until.map(time)),
-        (as_of, filter.as_of.map(Param::Int)),
-    ];
-    let mut sql = String::from(match filter.discarded {
-        Discarded::Without => "FROM outbox_dead_letters WHERE discarded_at IS NULL",
-        Discarded::Only => "FROM outbox_dead_letters WHERE discarded_at IS NOT NULL",
-        Discarded::With => "FROM outbox_dead_letters WHERE true",
-    });
-    let mut params = Vec::new();
-    for (condition, param) in conditions {
-        if let Some(param) = param {
-            params.push(param);
-            let _ = write!(sql, " AND {}", condition.replace('?', &format!("${}", params.len())));
+const DELETE: &str = "DELETE FROM outbox_dead_letters WHERE seq = ANY($1)";
+
+/// A filter as SQL.
+pub(super) struct Matching<'a> {
+    /// A letter matches if it meets any of these. Each can be served by an index.
+    alternatives: Vec<String>,
+    pub(super) params: Vec<Param<'a>>,
+}
+
+impl<'a> Matching<'a> {
+    pub(super) fn new(filter: &'a Filter) -> Self {
+        let time = |time| Param::Int(millis::since_epoch(time));
+        let text = |text: &'a Option<String>| text.as_deref().map(Param::Text);
+        let as_of =
+            if filter.discarded == Discarded::Only { "discarded_at < ?" } else { "died_at < ?" };
+        let conditions = [
+            ("seq > ?", Some(filter.after).filter(|after| *after > 0).map(Param::Int)),
+            ("seq <= ?", Some(filter.through).filter(|last| *last < i64::MAX).map(Param::Int)),
+            ("id = ?", text(&filter.id)),
+            ("#exchange = ?", text(&filter.exchange)),
+            ("#routing_key = ?", text(&filter.routing_key)),
+            ("exchange = '' AND routing_key = ?", text(&filter.queue)),
+            ("reason = ?", filter.reason.map(|reason| Param::Text(reason.as_str()))),
+            ("died_at >= ?", filter.since.map(time)),
+            ("died_at < ?", filter.until.map(time)),
+            (as_of, filter.as_of.map(Param::Int)),
+        ];
+        let mut sql = String::from(match filter.discarded {
+            Discarded::Without => "discarded_at IS NULL",
+            Discarded::Only => "discarded_at IS NOT NULL",
+            Discarded::With => "true",
+        });
+        let mut params = Vec::new();
+        for (condition, param) in conditions {
+            if let Some(param) = param {
+                params.push(param);
+                let _ =
+                    write!(sql, " AND {}", condition.replace('?', &format!("${}", params.len())));
+            }
         }
+        // A letter that died in a queue is also found by where it was first published.
+        let mut alternatives = ["", "origin_"].map(|prefix| sql.replace('#', prefix)).to_vec();
+        alternatives.dedup();
+        Self { alternatives, params }
     }
-    (sql, params)
+
+    /// `FROM … WHERE …`.
+    pub(super) fn rows(&self) -> String {
+        format!("FROM outbox_dead_letters WHERE (({}))", self.alternatives.join(") OR ("))
+    }
+
+    /// Selects the sequence numbers and sizes of the first `limit` letters.
+    fn first(&self, limit: usize) -> String {
+        let page = |condition| {
+            format!(
+                "SELECT * FROM (SELECT seq, {{size}} AS size FROM outbox_dead_letters
+                                WHERE {condition} ORDER BY seq LIMIT {limit}) AS page"
+            )
+        };
+        let pages: Vec<_> = self.alternatives.iter().map(page).collect();
+        format!("{} ORDER BY seq LIMIT {limit}", pages.join(" UNION "))
+    }
 }
 
 impl<DB: Database> Store<DB> {
     pub(crate) async fn count_dead(&self, filter: &Filter) -> Result<u64, Error> {
-        let (matching, params) = matching(filter, None);
-        self.read_one(Access::Read, &format!("SELECT count(*) {matching}"), &params).await?.count(0)
+        let matching = Matching::new(filter);
+        let sql = format!("SELECT count(*) {}", matching.rows());
+        self.read_one(Access::Read, &sql, &matching.params).await?.count(0)
     }
 
     /// Letters are paged by sequence number, so the first page for a period finds which numbers
@@ -91,10 +141,10 @@ impl<DB: Database> Store<DB> {
             return Ok(filter.clone());
         }
         let period = Filter { since, until, ..Filter::all() };
-        let (matching, params) = matching(&period, None);
+        let matching = Matching::new(&period);
         // Adding 0 keeps the planner from walking the primary key after all.
-        let sql = format!("SELECT min(seq + 0) - 1, max(seq + 0) {matching}");
-        let row = self.read_one(Access::Page, &sql, &params).await?;
+        let sql = format!("SELECT min(seq + 0) - 1, max(seq + 0) {}", matching.rows());
+        let row = self.read_one(Access::Page, &sql, &matching.params).await?;
         Ok(Filter {
             after: row.int(0)?,
             through: row.int(1)?.min(filter.through),
@@ -102,101 +152,125 @@ impl<DB: Database> Store<DB> {
         })
     }
 
-    /// The first letters that match, bounded by count and bytes, and the filter for the rest.
-    async fn next_dead(
-        &self,
-        filter: &Filter,
-        limit: usize,
-    ) -> Result<(Vec<i64>, Option<Filter>), Error> {
-        let limit = limit.clamp(1, BATCH_ROWS);
-        let filter = &self.narrowed(filter).await?;
-        let (matching, params) = matching(filter, None);
-        let size = "length(body) + length(properties)";
-        let sql = format!("SELECT seq, {size} {matching} ORDER BY seq LIMIT {}", limit + 1);
-        let rows = self.read(Access::Page, &sql, &params).await?;
-        let sizes = rows.iter().take(limit).map(|row| row.count(1).unwrap_or(0));
-        let taken = &rows[..fitting(sizes, BATCH_BYTES)];
-        let seqs = taken.iter().map(|row| row.int(0)).collect::<Result<Vec<_>, _>>()?;
-        let last = seqs.last().filter(|_| taken.len() < rows.len());
-        let rest = last.map(|&after| Filter { after, ..filter.clone() });
-        Ok((seqs, rest))
-    }
-
     pub(crate) async fn list_dead(
         &self,
         filter: &Filter,
         limit: usize,
     ) -> Result<DeadLetterPage, Error> {
-        let (seqs, next) = self.next_dead(filter, limit).await?;
-        let sql = "SELECT seq, died_at, attempts, 0, mandatory, id, exchange, routing_key,
+        let (limit, filter) = (limit.clamp(1, PAGE_ROWS), self.narrowed(filter).await?);
+        let matching = Matching::new(&filter);
+        let rows = self.read(Access::Page, &matching.first(limit + 1), &matching.params).await?;
+        let sizes = rows.iter().take(limit).map(|row| row.count(1).unwrap_or(0));
+        let taken = &rows[..fitting(sizes, PAGE_BYTES)];
+        let seqs = taken.iter().map(|row| row.int(0)).collect::<Result<Vec<_>, _>>()?;
+        let last = seqs.last().filter(|_| taken.len() < rows.len());
+        let next = last.map(|&after| Filter { after, ..filter.clone() });
+        Ok(DeadLetterPage { letters: self.letters(&seqs).await?, next })
+    }
+
+    /// The letter with this sequence number, discarded or not.
+    pub(crate) async fn letter(&self, seq: i64) -> Result<Option<DeadLetter>, Error> {
+        Ok(self.letters(&[seq]).await?.pop())
+    }
+
+    async fn letters(&self, seqs: &[i64]) -> Result<Vec<DeadLetter>, Error> {
+        let sql = "SELECT seq, died_at, attempts, NULL, NULL, mandatory, id, exchange, routing_key,
                           ordering_key, history, properties, body,
-                          reason, detail, enqueued_at, discarded_at
-                   FROM outbox_dead_letters WHERE seq in!($1) ORDER BY seq";
-        let rows = self.read(Access::IndexedRead, sql, &[Param::Ints(&seqs)]).await?;
-        Ok(DeadLetterPage {
-            letters: rows.iter().map(Row::letter).collect::<Result<_, _>>()?,
-            next,
+                          reason, detail, enqueued_at, discarded_at, origin_exchange, origin_routing_key
+                   FROM outbox_dead_letters WHERE seq = ANY($1) ORDER BY seq";
+        self.read(Access::IndexedRead, sql, &[Param::Ints(seqs)])
+            .await?
+            .iter()
+            .map(Row::letter)
+            .collect()
+    }
+
+    /// One statement, so that a letter which dies while a change is under way is no part of it.
+    pub(crate) async fn snapshot_dead(&self, filter: &Filter) -> Result<Snapshot, Error> {
+        let matching = Matching::new(filter);
+        let sql = format!(
+            "SELECT string_agg(CAST(seq AS TEXT), ','), max(died_at),
+                    count(*) FILTER (WHERE exchange = '' AND routing_key = '') {}",
+            matching.rows()
+        );
+        let row = self.read_one(Access::Read, &sql, &matching.params).await?;
+        let mut seqs: Vec<i64> =
+            row.text(0)?.split(',').filter_map(|seq| seq.parse().ok()).collect();
+        seqs.sort_unstable();
+        Ok(Snapshot {
+            seqs,
+            done: 0,
+            latest_death: row.int(1)?,
+            without_destination: row.count(2)?,
         })
     }
 
-    /// Narrows `filter` to the letters that exist now, so that working through it comes to an end.
-    pub(crate) async fn dead_so_far(&self, filter: Filter) -> Result<Filter, Error> {
-        let last = self
-            .read_one(Access::Page, "SELECT max(seq) FROM outbox_dead_letters", &[])
-            .await?
-            .int(0)?;
-        Ok(Filter { through: filter.through.min(last), ..filter })
-    }
-
-    /// Acts on one batch. Returns its size, and the filter for the rest.
+    /// Acts on the snapshot's next batch, and returns how many letters that was. `None` at its end.
     pub(crate) async fn act_on_dead(
         &self,
         filter: &Filter,
+        snapshot: &mut Snapshot,
         action: Action<'_>,
-    ) -> Result<(u64, Option<Filter>), Error> {
-        // The search may be long, so it happens before the write lock is taken.
-        let (seqs, rest) = self.next_dead(filter, BATCH_ROWS).await?;
-        if seqs.is_empty() {
-            return Ok((0, None));
-        }
-        let seqs = &seqs;
-        let done = self.run(Access::IndexedWrite, |mut session| {
-            async move { session.act_on_dead(filter, seqs, action).await }.boxed()
+    ) -> Result<Option<u64>, Error> {
+        let Some(page) = snapshot.seqs[snapshot.done..].chunks(PAGE_ROWS).next() else {
+            return Ok(None);
+        };
+        let latest_death = snapshot.latest_death;
+        let acted = self.run(Access::Write, |mut session| {
+            async move { session.act_on_dead(filter, page, latest_death, action).await }.boxed()
         });
-        Ok((done.await?, rest))
+        let (count, through) = acted.await?;
+        snapshot.done += page.partition_point(|seq| *seq <= through);
+        Ok(Some(count))
     }
 }
 
 impl<DB: Database> Session<'_, '_, DB> {
+    /// Returns how many letters it acted on, and the last of `page` that it got to.
     async fn act_on_dead(
         &mut self,
         filter: &Filter,
-        seqs: &[i64],
+        page: &[i64],
+        latest_death: i64,
         action: Action<'_>,
-    ) -> Result<u64, Error> {
+    ) -> Result<(u64, i64), Error> {
         // Acting only on locked rows keeps two replays from deleting a letter that died again.
-        let (matching, params) = matching(filter, Some(seqs));
-        let lock = format!("SELECT seq {matching} ORDER BY seq locked!()");
-        let seqs = self.fetch_ints(Sql::Fresh(&lock), &params).await?;
+        let lock = "SELECT lane, ordering_key, seq, {size} FROM outbox_dead_letters
+                    WHERE seq = ANY($1) AND died_at + 0 <= $2 AND (discarded_at IS NULL) IN ($3 = 1, $4 = 0)
+                    ORDER BY seq FOR UPDATE";
+        let takes_open = Param::Int((filter.discarded != Discarded::Only).into());
+        let takes_discarded = Param::Int((filter.discarded != Discarded::Without).into());
+        let params = [Param::Ints(page), Param::Int(latest_death), takes_open, takes_discarded];
+        let rows = self.fetch(lock, &params).await?;
+        let taken = &rows[..fitting(rows.iter().map(|row| row.count(3).unwrap_or(0)), PAGE_BYTES)];
+        let seqs = taken.iter().map(|row| row.int(2)).collect::<Result<Vec<_>, _>>()?;
         let locked = Param::Ints(&seqs);
         match action {
             Action::Replay { exchange, routing_key } => {
-                let mut params = vec![locked, Param::Int(Stamp::RELEASED)];
+                let mut params = vec![locked, Param::Int(Token::RELEASED.0)];
                 for part in [exchange, routing_key] {
                     params.push(Param::Int(part.is_some().into()));
                     params.push(Param::Text(part.unwrap_or_default()));
                 }
-                self.execute(Sql::Fresh(REPLAY), &params).await?;
-                self.execute(Sql::Fresh(DELETE), &[locked]).await?;
+                self.execute(REPLAY, &params).await?;
+                if exchange.or(routing_key).is_some() {
+                    self.execute(FORGET_IDS, &[locked]).await?;
+                }
+                self.execute(DELETE, &[locked]).await?;
             }
             Action::Discard => {
                 let sql = "UPDATE outbox_dead_letters
-                           SET discarded_at = coalesce(discarded_at, now!()) WHERE seq in!($1)";
-                self.execute(Sql::Fresh(sql), &[locked]).await?;
+                           SET discarded_at = coalesce(discarded_at, {now}) WHERE seq = ANY($1)";
+                self.execute(sql, &[locked]).await?;
             }
-            Action::Purge => self.withdraw(DELETE, &seqs).await?,
+            Action::Purge => {
+                self.execute(FORGET_IDS, &[locked]).await?;
+                self.withdraw(DELETE, &seqs).await?;
+            }
         }
-        Ok(seqs.len() as u64)
+        self.wake_keys_of(taken).await?;
+        let through = seqs.last().filter(|_| taken.len() < rows.len()).copied();
+        Ok((seqs.len() as u64, through.unwrap_or(i64::MAX)))
     }
 }
 
@@ -207,18 +281,20 @@ impl<DB: Database> Row<DB> {
 
     fn letter(&self) -> Result<DeadLetter, Error> {
         let Claimed { position, message, attempts, history, damage, .. } = self.claimed()?;
-        let properties = self.bytes(10)?.unwrap_or_default();
+        let properties = self.bytes(11)?.unwrap_or_default();
         let unreadable = damage.is_some() && wire::decode(properties).is_none();
+        let origin = self.maybe_text(17)?.zip(self.maybe_text(18)?);
         Ok(DeadLetter {
             sequence: position.seq,
             message: std::sync::Arc::unwrap_or_clone(message),
-            reason: self.reason(12)?,
-            detail: self.text(13)?,
+            published_to: origin.map(|(exchange, key)| Destination::new(exchange, key)),
+            reason: self.reason(13)?,
+            detail: self.text(14)?,
             attempts,
             history: history.0,
-            enqueued_at: millis::to_time(self.int(14)?),
+            enqueued_at: millis::to_time(self.int(15)?),
             died_at: millis::to_time(self.int(1)?),
-            discarded_at: self.maybe_int(15)?.map(millis::to_time),
+            discarded_at: self.maybe_int(16)?.map(millis::to_time),
             unreadable_properties: unreadable.then(|| properties.to_vec()),
         })
     }

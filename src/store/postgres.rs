@@ -1,113 +1,215 @@
 //! Postgres.
 
+use std::fmt::Write;
+
 use futures_util::future::BoxFuture;
-use sqlx::{AssertSqlSafe, PgPool, Postgres, SqlSafeStr, SqlStr};
+use sqlx::postgres::PgRow;
+use sqlx::{AssertSqlSafe, PgConnection, PgPool, Postgres, SqlSafeStr, SqlStr};
 
-use super::backend::{Access, Backend, BoundQuery, Database, Param, driver_methods};
-use super::claim::Claimed;
-use super::insert::{NewRow, Stamp};
+use super::backend::{Access, Backend, BoundQuery, Database, Fault, Param, driver_methods};
+use super::job::{Claimed, Token};
+use super::new_row::NewRow;
 use super::row::Row;
-use super::session::{Session, in_time};
+use super::sql::{Returns, Routine, Statements, quoted};
 use crate::error::Error;
+use crate::tuning::{ABANDONED_TRANSACTION, SERVER_DEADLINE};
 
-/// A queue's statistics are always wrong: it is empty when analysed and full a second later. So
-/// the relay leaves the planner no choice but its indexes, and keeps the plans. The timeouts end
-/// the transaction of a relay that is paused or cut off, which frees its row locks.
-macro_rules! begin_indexed {
-    () => {
-        "BEGIN ISOLATION LEVEL READ COMMITTED;
-         SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;
-         SET LOCAL enable_sort = off; SET LOCAL enable_material = off;
-         SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
-         SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_generic_plan;
-         SET LOCAL max_parallel_workers_per_gather = 0;
-         SET LOCAL idle_in_transaction_session_timeout = '8s'; SET LOCAL tcp_user_timeout = '8s'"
-    };
-}
+/// A queue's statistics are always wrong: it is empty when analysed and full a second later. These
+/// settings leave the planner no choice but the indexes, and keep the plans.
+const USE_INDEXES: &[&str] = &[
+    "enable_seqscan = off",
+    "enable_bitmapscan = off",
+    "enable_sort = off",
+    "enable_material = off",
+    "enable_hashjoin = off",
+    "enable_mergejoin = off",
+    "jit = off",
+    "plan_cache_mode = force_generic_plan",
+    "max_parallel_workers_per_gather = 0",
+];
 
+/// Long enough for a lock that is about to be released, and too short to hold up a batch.
+const IMPATIENT: &str = "lock_timeout = '10ms'";
+
+/// The columns are those that `Row::claimed` reads. NULL is cheaper to send than 0 or ''.
+const CLAIM: &str = "
+    UPDATE outbox_messages
+    SET token = $1, lease_until = (SELECT {now}),
+        crashes = CASE WHEN token > 0 THEN coalesce(crashes, 0) ELSE crashes END
+    WHERE ctid = ANY(ARRAY({selection}))
+    RETURNING seq, due_at, nullif(attempts, 0), nullif(hook_attempts, 0), crashes, mandatory, id,
+              nullif(exchange, ''), routing_key, ordering_key, history, properties, body";
+const CLAIMED_TYPES: &[&str] = &[
+    "bigint", "bigint", "bigint", "bigint", "bigint", "boolean", "text", "text", "text", "text",
+    "text", "bytea", "bytea",
+];
+
+/// One row, the common case in a caller's transaction, is cheaper without arrays.
 const INSERT_ONE: &str = "
     INSERT INTO outbox_messages (token, lease_until, enqueued_at, due_at, mandatory, id, exchange,
-                                 routing_key, ordering_key, properties, body)
-    VALUES ($1, now!() + $2, now!(), greatest(now!() + $3, $4), $5, $6, $7, $8, $9, $10, $11)
+                                 routing_key, ordering_key, idempotency_key, properties, body)
+    VALUES ($1, {now}, {now}, greatest({now} + $2, $3), $4, $5, $6, $7, $8, $9, $10, $11)
     RETURNING seq";
 
 const INSERT_MANY: &str = "
     INSERT INTO outbox_messages (token, lease_until, enqueued_at, due_at, mandatory, id, exchange,
-                                 routing_key, ordering_key, properties, body)
-    SELECT unnest($1), now!() + unnest($2), now!(), greatest(now!() + unnest($3), unnest($4)),
-           unnest($5), unnest($6), unnest($7), unnest($8), unnest($9), unnest($10), unnest($11)
+                                 routing_key, ordering_key, idempotency_key, properties, body)
+    SELECT unnest($1), (SELECT {now}), (SELECT {now}), greatest((SELECT {now}) + unnest($2), unnest($3)),
+           unnest($4), unnest($5), unnest($6), unnest($7), unnest($8), unnest($9), unnest($10), unnest($11)
     RETURNING seq";
 
-fn code(error: &sqlx::Error) -> Option<String> {
-    Some(error.as_database_error()?.code()?.into_owned())
+const INSERT: Routine = Routine {
+    name: "insert",
+    parameters: "bigint[], bigint[], bigint[], boolean[], text[], text[], text[], text[], text[], \
+                 bytea[], bytea[]",
+    returns: Returns::Rows(&["bigint"]),
+    impatient: false,
+    sql: &[INSERT_MANY],
+};
+
+fn trusted(sql: String) -> SqlStr {
+    AssertSqlSafe(sql).into_sql_str()
+}
+
+/// `begin`, and settings that last until the transaction ends.
+fn begin_with(begin: &str, settings: &[&[&str]]) -> Option<SqlStr> {
+    let set = |sql: String, setting: &&str| sql + "; SET LOCAL " + setting;
+    Some(trusted(settings.iter().copied().flatten().fold(begin.to_owned(), set)))
+}
+
+/// The name has the schema's version, so that a later release can add its own beside it.
+fn function_name(routine: &Routine) -> String {
+    format!("outbox_{}_v2", routine.name)
+}
+
+fn create_function(routine: &Routine) -> String {
+    let table = |types: &[&str]| {
+        let columns = types.iter().enumerate().map(|(index, kind)| format!("column{index} {kind}"));
+        format!("TABLE ({})", columns.collect::<Vec<_>>().join(", "))
+    };
+    let sql = routine.sql.concat();
+    let (returns, body) = match routine.returns {
+        Returns::Rows(types) => (table(types), format!("BEGIN RETURN QUERY {sql}; END")),
+        Returns::Claimed => {
+            let claim = CLAIM.replace("{selection}", &sql);
+            (table(CLAIMED_TYPES), format!("BEGIN RETURN QUERY {claim}; END"))
+        }
+        Returns::Count => (
+            "bigint".to_owned(),
+            format!("DECLARE n bigint; BEGIN {sql}; GET DIAGNOSTICS n = ROW_COUNT; RETURN n; END"),
+        ),
+    };
+    let patient = format!("lock_timeout = {}", SERVER_DEADLINE.as_millis());
+    let lock_timeout = if routine.impatient { IMPATIENT } else { &patient };
+    format!(
+        "\nCREATE FUNCTION {}({})\nRETURNS {returns}\nLANGUAGE plpgsql SET {lock_timeout} SET {}\nAS $$ {body} $$;\n",
+        function_name(routine),
+        routine.parameters,
+        USE_INDEXES.join(" SET "),
+    )
 }
 
 impl Database for Postgres {}
 
 impl Backend for Postgres {
-    const MIGRATIONS: &[&str] = &[include_str!("../../migrations/postgres/0001_create.sql")];
-    const COUNT_TABLES: &str = "SELECT count(*) FROM pg_catalog.pg_class
-                                WHERE relname = CAST($1 AS name) AND pg_table_is_visible(oid)";
-    const LOCK_SCHEMA: Option<&str> =
-        Some("SELECT pg_advisory_xact_lock(hashtextextended('lapin-outbox outbox_schema', 0))");
-    const RESET_SETTINGS: Option<&str> = Some(
-        "SET LOCAL enable_seqscan TO DEFAULT; SET LOCAL enable_bitmapscan TO DEFAULT;
-         SET LOCAL enable_sort TO DEFAULT; SET LOCAL enable_material TO DEFAULT;
-         SET LOCAL enable_hashjoin TO DEFAULT; SET LOCAL enable_mergejoin TO DEFAULT;
-         SET LOCAL plan_cache_mode TO DEFAULT; SET LOCAL statement_timeout = '8s'",
-    );
+    const OWN_ROUTINES: &[&Routine] = &[&INSERT];
+    const MIGRATIONS: &[&str] = &[
+        include_str!("../../migrations/postgres/0001_create.sql"),
+        include_str!("../../migrations/postgres/0002_shared_state.sql"),
+    ];
+    const FIND_TABLE: &str = "
+        SELECT CAST(nspname AS text)
+        FROM pg_catalog.pg_class AS c JOIN pg_catalog.pg_namespace AS n ON n.oid = relnamespace
+        WHERE relname = CAST($1 AS name)
+          AND CASE WHEN $2 = '' THEN pg_table_is_visible(c.oid) ELSE nspname = CAST($2 AS name) END";
+    // SQL_ASCII stores any bytes as they are, so it holds UTF-8 too.
+    const DESCRIBE: &str = "
+        SELECT current_setting('server_encoding') IN ('UTF8', 'SQL_ASCII'),
+               current_setting('default_transaction_isolation') = 'read committed'";
+    // NULL for a role with no rights on the sequence, which inserting does not need.
+    const READ_SEQUENCE: &str = "
+        SELECT CASE WHEN has_sequence_privilege(name, 'SELECT, USAGE')
+                    THEN coalesce(pg_sequence_last_value(name), 0) END
+        FROM CAST(pg_get_serial_sequence($1, 'seq') AS regclass) AS name";
+    const SET_SEQUENCE: &str = "SELECT setval(pg_get_serial_sequence($1, 'seq'), $2)";
     const SINGLE_WRITER: bool = false;
-    const CLAIM_STAMPS: bool = true;
-    const IS_UTF8: Option<&str> = None;
+    const STAMP_CLAIM: Option<&str> = None;
 
-    fn begin_statement(access: Access) -> Option<SqlStr> {
-        Some(SqlStr::from_static(match access {
-            Access::Statement => return None,
-            // A freshly planned statement is parsed and run in two steps, and outside a
-            // transaction PgBouncer may send those to different servers.
-            // Compiling a count of a large table takes several times as long as running it.
-            Access::Read => "BEGIN READ ONLY; SET LOCAL jit = off",
+    fn begin(access: Access) -> Option<SqlStr> {
+        let statement = format!("statement_timeout = {}", SERVER_DEADLINE.as_millis());
+        let abandoned = ABANDONED_TRANSACTION.as_millis();
+        let idle = format!("idle_in_transaction_session_timeout = {abandoned}");
+        let silent = format!("tcp_user_timeout = {abandoned}");
+        let limits = &[&*statement, &*idle, &*silent][..];
+        let write = "BEGIN ISOLATION LEVEL READ COMMITTED";
+        match access {
+            Access::ReadRoutine | Access::WriteRoutine | Access::ClaimRoutine => None,
+            // A freshly planned statement is parsed and run in two steps, and outside a transaction
+            // PgBouncer may send those to different servers. Compiling a count of a large table
+            // takes several times as long as running it.
+            Access::Read => begin_with("BEGIN READ ONLY", &[limits, &["jit = off"]]),
             Access::Page => {
-                "BEGIN READ ONLY; SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off;
-                 SET LOCAL jit = off; SET LOCAL max_parallel_workers_per_gather = 0"
+                begin_with("BEGIN READ ONLY", &[limits, USE_INDEXES, &["plan_cache_mode = auto"]])
             }
-            Access::Write => "BEGIN ISOLATION LEVEL READ COMMITTED",
-            Access::Application => "BEGIN",
-            Access::Handler(longest) => {
-                let ms = crate::util::millis::of(longest).min(i32::MAX.into());
-                let begin = format!(
-                    "BEGIN; SET LOCAL statement_timeout = {ms};
-                     SET LOCAL idle_in_transaction_session_timeout = {ms}"
-                );
-                return Some(AssertSqlSafe(begin).into_sql_str());
+            Access::IndexedRead => begin_with("BEGIN READ ONLY", &[limits, USE_INDEXES]),
+            Access::Write => begin_with(write, &[limits, USE_INDEXES]),
+            Access::ImpatientWrite => begin_with(write, &[limits, USE_INDEXES, &[IMPATIENT]]),
+            Access::Repair => begin_with(write, &[limits]),
+            Access::Migration => begin_with(write, &[]),
+            Access::Application => begin_with("BEGIN", &[]),
+            Access::Callback(longest) => {
+                let longest = longest.as_millis().min(i32::MAX as u128);
+                Some(trusted(format!(
+                    "BEGIN; SET LOCAL statement_timeout = {longest};
+                     SET LOCAL idle_in_transaction_session_timeout = {longest}"
+                )))
             }
-            Access::IndexedRead | Access::IndexedWrite => begin_indexed!(),
-            Access::Impatient => concat!(begin_indexed!(), "; SET LOCAL lock_timeout = '10ms'"),
-        }))
+        }
     }
 
-    fn dialect(name: &str) -> &'static str {
-        match name {
-            "now" => "CAST(floor(date_part('epoch', statement_timestamp()) * 1000) AS BIGINT)",
-            // The clock is read once, not for each row; and NULL is cheaper to send than 0.
-            "claim" => {
-                "UPDATE outbox_messages SET token = $1, lease_until = (SELECT now!() + $2)
-                 WHERE ctid among!(@)
-                 RETURNING seq, due_at, nullif(attempts, 0), nullif(hook_failures, 0), mandatory, id,
-                           nullif(exchange, ''), routing_key, ordering_key, history, properties, body"
-            }
-            "in" => "= ANY(@)",
-            // Given `=`, and statistics that say the table is empty, the planner walks the whole
-            // primary key, and the other side of the join for each row. A range allows only lookups.
-            "is" => "BETWEEN @ AND @",
-            "among" => "= ANY(ARRAY(@))",
-            "list" => "(SELECT unnest(@) AS value)",
-            "records" => "(SELECT value FROM jsonb_array_elements(CAST(@ AS jsonb)))",
-            "place" => "ctid",
-            "locked" => "FOR UPDATE",
-            "skip_locked" => "FOR UPDATE SKIP LOCKED",
-            _ => unreachable!("no SQL macro is named {name}"),
+    fn prepare_migration(name: &str, schema: Option<&str>) -> Option<SqlStr> {
+        let mut sql = format!(
+            "SELECT pg_advisory_xact_lock(hashtextextended('lapin-outbox {name}_schema', 0));
+             SET LOCAL lock_timeout = {}",
+            SERVER_DEADLINE.as_millis()
+        );
+        if let Some(schema) = schema {
+            let _ = write!(sql, "; SET LOCAL search_path = {}", quoted(schema));
         }
+        Some(trusted(sql))
+    }
+
+    fn translate(sql: String) -> String {
+        sql.replace(
+            "{now}",
+            "CAST(floor(date_part('epoch', statement_timestamp()) * 1000) AS BIGINT)",
+        )
+    }
+
+    fn install(routines: &[&Routine]) -> String {
+        let functions: String = routines.iter().map(|routine| create_function(routine)).collect();
+        let names: Vec<_> = routines.iter().map(|routine| function_name(routine)).collect();
+        format!(
+            "{functions}
+-- The functions use the tables beside them, whatever their caller's search path is.
+DO $$
+DECLARE
+    routine text;
+BEGIN
+    FOREACH routine IN ARRAY ARRAY['{}'] LOOP
+        EXECUTE format('ALTER FUNCTION %s SET search_path = %s, pg_catalog', routine,
+            (SELECT CAST(relnamespace AS regnamespace) FROM pg_class WHERE oid = CAST('outbox_schema' AS regclass)));
+    END LOOP;
+END $$;
+",
+            names.join("', '")
+        )
+    }
+
+    fn call(routine: &Routine) -> String {
+        let count = routine.parameters.split(',').count();
+        let arguments: Vec<_> = (1..=count).map(|number| format!("${number}")).collect();
+        format!("SELECT * FROM {}({})", function_name(routine), arguments.join(", "))
     }
 
     fn address(pool: &PgPool) -> String {
@@ -116,20 +218,25 @@ impl Backend for Postgres {
         format!("{host}:{port} {:?} {:?}", options.get_database(), options.get_options())
     }
 
-    fn is_refusal(error: &sqlx::Error) -> bool {
-        // A lost connection, a shutdown, a full disk or a crash can strike after the commit.
-        let doubtful = ["08", "53", "57P", "58", "XX", "40003"];
-        code(error).is_some_and(|code| !doubtful.iter().any(|class| code.starts_with(class)))
-    }
-
-    fn is_lock_timeout(error: &sqlx::Error) -> bool {
-        code(error).is_some_and(|code| code == "55P03")
+    fn classify(error: &dyn sqlx::error::DatabaseError) -> Fault {
+        let code = error.code().unwrap_or_default();
+        let is_in = |classes: &[&str]| classes.iter().any(|class| code.starts_with(class));
+        match &*code {
+            "55P03" => Fault::LockTimeout,
+            "25006" => Fault::ReadOnly,
+            // Bad data, a constraint, a trigger, a view's check, a limit, or an error raised by hand.
+            _ if is_in(&["22", "23", "27", "44", "54", "P0"]) => Fault::RowRefused,
+            // A lost connection, a full disk, a shutdown or a crash can strike after the commit.
+            _ if is_in(&["08", "53", "57P", "58", "XX", "40003"]) => Fault::Uncertain,
+            _ => Fault::Refused,
+        }
     }
 
     fn query(sql: SqlStr, params: &[Param<'_>], cache_plan: bool) -> BoundQuery<Self> {
         params.iter().fold(sqlx::query(sql).persistent(cache_plan), |query, param| match *param {
             Param::Int(value) => query.bind(value),
             Param::Text(value) => query.bind(value),
+            Param::Blob(value) => query.bind(value),
             Param::Ints(values) => query.bind(values),
             Param::Texts(values) => query.bind(values),
         })
@@ -137,35 +244,43 @@ impl Backend for Postgres {
 
     driver_methods!();
 
-    fn claimed(rows: Vec<Row<Self>>) -> Result<Vec<Claimed>, Error> {
-        rows.into_iter().map(|row| row.claimed()).collect()
+    fn count(conn: &mut PgConnection, query: BoundQuery<Self>) -> BoxFuture<'_, sqlx::Result<u64>> {
+        Box::pin(async {
+            // Reading to the end of the answer also reads an error in the commit.
+            let row = query.fetch_all(conn).await?.pop().ok_or(sqlx::Error::RowNotFound)?;
+            Ok(Self::int(&row, 0)?.unwrap_or(0).unsigned_abs())
+        })
+    }
+
+    fn claimed(rows: Vec<PgRow>) -> Result<Vec<Claimed>, Error> {
+        rows.into_iter().map(|row| Row::<Self>(row).claimed()).collect()
     }
 
     fn insert<'a>(
-        session: &'a mut Session<'_, '_, Self>,
-        rows: &'a [NewRow],
-        claim: Stamp,
-    ) -> BoxFuture<'a, Result<Vec<i64>, Error>> {
-        // One row, the common case in a caller's transaction, is cheaper without arrays.
+        conn: &'a mut PgConnection,
+        statements: &Statements,
+        rows: &[NewRow],
+        token: Token,
+        alone: bool,
+    ) -> BoxFuture<'a, sqlx::Result<Vec<i64>>> {
         macro_rules! bind {
             ($row:ident => $($column:expr),*) => {
-                if let [$row] = rows {
-                    sqlx::query(session.statements.get(INSERT_ONE))$(.bind($column))*
+                if let ([$row], false) = (rows, alone) {
+                    sqlx::query(statements.get(INSERT_ONE, || INSERT_ONE.into()))$(.bind($column))*
                 } else {
-                    sqlx::query(session.statements.get(INSERT_MANY))
+                    sqlx::query(statements.get(INSERT.name, || Self::call(&INSERT)))
                         $(.bind(rows.iter().map(|$row| $column).collect::<Vec<_>>()))*
                 }
             };
         }
         let query = bind!(row =>
-            row.stamp(claim).token, row.stamp(claim).lease, row.delay(), row.send_at(),
-            row.message().mandatory, row.message().id(), row.message().exchange(),
-            row.message().routing_key(), row.message().ordering_key(), row.properties(),
+            row.token(token), row.delay(), row.send_at(), row.message().mandatory,
+            row.message().id(), row.message().exchange(), row.message().routing_key(),
+            row.message().ordering_key(), row.message().idempotency_key(), row.properties(),
             row.message().body()
         );
         Box::pin(async {
-            let inserted = in_time(Self::fetch(session.conn, query)).await?;
-            Ok(inserted.iter().map(|row| sqlx::Row::try_get(row, 0)).collect::<Result<_, _>>()?)
+            Self::fetch(conn, query).await?.iter().map(|row| sqlx::Row::try_get(row, 0)).collect()
         })
     }
 }

@@ -1,43 +1,60 @@
 //! Forgets what has expired, a small batch at a time.
 
-use std::time::Duration;
-
-use super::backend::Access;
-use super::claim::int;
+use super::backend::{Access, Param};
 use super::session::Sql;
 use super::{Database, Store};
 use crate::error::Error;
+use crate::tuning::PAGE;
 
-const BATCH: usize = 1000;
+/// Each table whose rows expire, and its expired rows in the order of an index.
+const EXPIRING: [(&str, &str); 3] = [
+    ("outbox_withdrawn", "expires_at <= {now} ORDER BY expires_at"),
+    ("outbox_inbox", "expires_at <= {now} ORDER BY expires_at"),
+    (
+        "outbox_sent",
+        "sent_at <= {now} - coalesce((SELECT CAST(value AS BIGINT) FROM outbox_settings WHERE name = 'keep-sent'), 0)
+         ORDER BY sent_at",
+    ),
+];
 
-/// Tables whose rows expire, each with a column that finds a row.
-type Expiring = [(&'static str, &'static str)];
-
-pub(crate) const OUTBOX: &Expiring =
-    &[("outbox_idempotency_keys", "name"), ("outbox_withdrawn", "seq")];
-pub(crate) const INBOX: &Expiring = &[("outbox_inbox", "place!()")];
-
-/// How long to wait after a pruning that said whether there is `more`, or failed.
-pub(crate) fn rest(more: Option<bool>) -> Duration {
-    Duration::from_millis(if more == Some(true) { 20 } else { 5000 })
-}
+const EXPIRED_KEYS: &str = "SELECT name FROM outbox_idempotency_keys WHERE expires_at <= {now} ORDER BY expires_at LIMIT $1";
 
 impl<DB: Database> Store<DB> {
     /// Says whether more may be left. Takes no write lock when there is nothing to do.
-    pub(crate) async fn prune(&self, tables: &Expiring) -> Result<bool, Error> {
-        let mut more = false;
-        for (table, key) in tables {
-            let expired = format!(
-                "SELECT {key} FROM {table} WHERE expires_at <= now!() ORDER BY expires_at LIMIT $1"
-            );
-            if self.read(Access::IndexedRead, &expired, &[int(1)]).await?.is_empty() {
-                continue;
+    pub(crate) async fn prune(&self) -> Result<bool, Error> {
+        let page = &[Param::count(PAGE)];
+        let any = EXPIRING.map(|(table, expired)| {
+            format!("(SELECT 1 FROM {table} WHERE {expired} LIMIT 1) IS NOT NULL")
+        });
+        let found = self.run(Access::IndexedRead, |mut session| {
+            Box::pin(async move {
+                let any = session
+                    .fetch_one(Sql::Fresh(&format!("SELECT {}", any.join(", "))), &[])
+                    .await?;
+                Ok((any, session.fetch_texts(EXPIRED_KEYS, page).await?))
+            })
+        });
+        let (any, keys) = found.await?;
+        let mut more = keys.len() >= PAGE;
+        for (column, (table, expired)) in EXPIRING.into_iter().enumerate() {
+            if any.flag(column)? {
+                let sql = format!(
+                    "DELETE FROM {table} WHERE ctid = ANY(ARRAY(
+                         SELECT ctid FROM {table} WHERE {expired} LIMIT $1 FOR UPDATE SKIP LOCKED))"
+                );
+                more |= self.execute(Access::Write, Sql::Fresh(&sql), page).await? >= PAGE as u64;
             }
-            let sql = &format!("DELETE FROM {table} WHERE {key} among!({expired} skip_locked!())");
-            let deleted = self.run(Access::IndexedWrite, |mut session| {
-                Box::pin(async move { session.execute(Sql::Fresh(sql), &[int(BATCH)]).await })
-            });
-            more |= deleted.await? == BATCH as u64;
+        }
+        if !keys.is_empty() {
+            self.run(Access::Write, |mut session| {
+                Box::pin(async move {
+                    // A key that an open transaction is taking over is left for the next round.
+                    let lock = "SELECT name FROM outbox_idempotency_keys WHERE name = ANY($1) FOR UPDATE SKIP LOCKED";
+                    let keys = session.fetch_texts(lock, &[Param::Texts(&keys)]).await?;
+                    session.forget_expired_keys(&keys).await
+                })
+            })
+            .await?;
         }
         Ok(more)
     }

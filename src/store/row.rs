@@ -5,14 +5,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::backend::Backend;
-use super::claim::{Claimed, Position};
+use super::job::{Claimed, Position};
 use crate::error::Error;
 use crate::message::{Destination, Message, wire};
 use crate::model::failure::History;
 
 /// Reads leniently, so that a damaged row reaches the dead-letter table instead of failing every
 /// batch that it is in.
-pub struct Row<DB: Backend>(pub(super) DB::Row);
+pub(super) struct Row<DB: Backend>(pub(super) DB::Row);
 
 impl<DB: Backend> Row<DB> {
     pub(super) fn maybe_int(&self, column: usize) -> Result<Option<i64>, Error> {
@@ -49,15 +49,16 @@ impl<DB: Backend> Row<DB> {
             seq: self.int(0)?,
             due_at: self.int(1)?,
             attempts: self.int(2)?,
-            hook_failures: self.int(3)?,
-            mandatory: self.int(4)?,
-            id: self.text(5)?,
-            exchange: self.text(6)?,
-            routing_key: self.text(7)?,
-            ordering_key: self.maybe_text(8)?,
-            history: self.maybe_text(9)?,
+            hook_attempts: self.int(3)?,
+            crashes: self.maybe_int(4)?,
+            mandatory: self.int(5)?,
+            id: self.text(6)?,
+            exchange: self.text(7)?,
+            routing_key: self.text(8)?,
+            ordering_key: self.maybe_text(9)?,
+            history: self.maybe_text(10)?,
         };
-        Ok(header.with(self.bytes(10)?.unwrap_or_default(), self.bytes(11)?.unwrap_or_default()))
+        Ok(header.with(self.bytes(11)?.unwrap_or_default(), self.bytes(12)?.unwrap_or_default()))
     }
 }
 
@@ -67,7 +68,8 @@ pub(super) struct Header {
     seq: i64,
     due_at: i64,
     attempts: i64,
-    hook_failures: i64,
+    hook_attempts: i64,
+    crashes: Option<i64>,
     mandatory: i64,
     id: String,
     exchange: String,
@@ -91,7 +93,8 @@ impl Header {
             message: Arc::new(message),
             properties_size: properties.len(),
             attempts: self.attempts.try_into().unwrap_or(0),
-            hook_failures: self.hook_failures.try_into().unwrap_or(0),
+            hook_attempts: self.hook_attempts.try_into().unwrap_or(0),
+            crashes: self.crashes.map(|crashes| crashes.try_into().unwrap_or(0)),
             history: History::decode(self.history.as_deref().map(str::as_bytes)),
             damage,
         }

@@ -1,34 +1,27 @@
 //! One connection, with one outbox's statements.
 
-use std::time::Duration;
+use std::marker::PhantomData;
 
-use sqlx::SqlStr;
-
-use super::backend::{Backend, Param};
+use super::backend::{Backend, BoundQuery, Param};
+use super::job::{Claimed, Token};
 use super::row::Row;
-use super::sql::Statements;
+use super::sql::{Routine, Statements};
 use crate::error::Error;
-
-/// How long the database has to answer one statement.
-pub(crate) const DEADLINE: Duration = Duration::from_secs(30);
+use crate::tuning::STATEMENT_DEADLINE;
 
 pub(super) async fn in_time<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T, Error> {
-    within(DEADLINE, work).await
+    let outcome = tokio::time::timeout(STATEMENT_DEADLINE, work).await;
+    Ok(outcome.map_err(|_| Error::TimedOut(STATEMENT_DEADLINE))??)
 }
 
-async fn within<T>(
-    deadline: Duration,
-    work: impl Future<Output = sqlx::Result<T>>,
-) -> Result<T, Error> {
-    Ok(tokio::time::timeout(deadline, work).await.map_err(|_| Error::TimedOut(deadline))??)
-}
-
-/// A template, and whether its plan is worth keeping.
+/// A statement, and how it is planned.
+#[derive(Clone, Copy)]
 pub(super) enum Sql<'a> {
     Cached(&'static str),
-    /// Planned afresh. Outside the relay's own transactions, a plan that Postgres cached while the
-    /// table was empty would go on scanning it whole after it has grown.
+    /// Planned afresh. Outside the store's own transactions, a plan that Postgres cached while the
+    /// table was empty would go on scanning the whole table after it has grown.
     Fresh(&'a str),
+    Routine(&'static Routine),
 }
 
 impl From<&'static str> for Sql<'_> {
@@ -37,23 +30,45 @@ impl From<&'static str> for Sql<'_> {
     }
 }
 
+impl From<&'static Routine> for Sql<'_> {
+    fn from(routine: &'static Routine) -> Self {
+        Self::Routine(routine)
+    }
+}
+
+/// How the store's own transaction ends once its work has returned `Ok`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    Commit,
+    RollBack,
+    /// The connection may be stuck in a statement, so it must not go back to the pool.
+    Disconnect,
+}
+
 /// `'s: 'c` lets a closure that is generic over `'c` borrow what lives for `'s`.
-pub struct Session<'c, 's: 'c, DB: Backend> {
+pub(super) struct Session<'c, 's: 'c, DB: Backend> {
     pub(super) conn: &'c mut DB::Connection,
     pub(super) statements: &'s Statements,
-    _outlives: std::marker::PhantomData<&'c &'s ()>,
+    pub(super) ending: &'c mut Ending,
+    _outlives: PhantomData<&'c &'s ()>,
 }
 
 impl<'c, 's, DB: Backend> Session<'c, 's, DB> {
-    pub(super) fn new(conn: &'c mut DB::Connection, statements: &'s Statements) -> Self {
-        Self { conn, statements, _outlives: std::marker::PhantomData }
+    pub(super) fn new(
+        conn: &'c mut DB::Connection,
+        statements: &'s Statements,
+        ending: &'c mut Ending,
+    ) -> Self {
+        Self { conn, statements, ending, _outlives: PhantomData }
     }
 
-    fn query(&self, sql: Sql<'_>, params: &[Param<'_>]) -> super::backend::BoundQuery<DB> {
-        match sql {
-            Sql::Cached(template) => DB::query(self.statements.get(template), params, true),
-            Sql::Fresh(template) => DB::query(self.statements.build(template), params, false),
-        }
+    fn query(&self, sql: Sql<'_>, params: &[Param<'_>]) -> BoundQuery<DB> {
+        let text = match sql {
+            Sql::Cached(template) => self.statements.get(template, || template.to_owned()),
+            Sql::Routine(routine) => self.statements.get(routine.name, || DB::call(routine)),
+            Sql::Fresh(template) => self.statements.build(template),
+        };
+        DB::query(text, params, !matches!(sql, Sql::Fresh(_)))
     }
 
     pub(super) async fn fetch(
@@ -83,25 +98,41 @@ impl<'c, 's, DB: Backend> Session<'c, 's, DB> {
         self.fetch(sql, params).await?.iter().map(|row| row.int(0)).collect()
     }
 
+    /// For a statement that returns one text column.
+    pub(super) async fn fetch_texts(
+        &mut self,
+        sql: impl Into<Sql<'_>>,
+        params: &[Param<'_>],
+    ) -> Result<Vec<String>, Error> {
+        self.fetch(sql, params).await?.iter().map(|row| row.text(0)).collect()
+    }
+
+    /// Returns the number of rows changed.
     pub(super) async fn execute(
         &mut self,
         sql: impl Into<Sql<'_>>,
         params: &[Param<'_>],
     ) -> Result<u64, Error> {
-        self.execute_within(DEADLINE, sql, params).await
+        let sql = sql.into();
+        let run = if matches!(sql, Sql::Routine(_)) { DB::count } else { DB::execute };
+        let query = self.query(sql, params);
+        in_time(run(self.conn, query)).await
     }
 
-    pub(super) async fn execute_within(
+    /// Runs a routine that claims for `token`. `params` are its values from `$2` on.
+    pub(super) async fn claim(
         &mut self,
-        deadline: Duration,
-        sql: impl Into<Sql<'_>>,
+        routine: &'static Routine,
+        token: Token,
         params: &[Param<'_>],
-    ) -> Result<u64, Error> {
-        let query = self.query(sql.into(), params);
-        within(deadline, DB::execute(self.conn, query)).await
-    }
-
-    pub(super) async fn script(&mut self, sql: SqlStr) -> Result<(), Error> {
-        in_time(DB::script(self.conn, sql)).await
+    ) -> Result<Vec<Claimed>, Error> {
+        let token = Param::Int(token.0);
+        let query = self.query(routine.into(), &[&[token], params].concat());
+        let claimed = DB::claimed(in_time(DB::fetch(self.conn, query)).await?)?;
+        if let Some(stamp) = DB::STAMP_CLAIM.filter(|_| !claimed.is_empty()) {
+            let seqs: Vec<_> = claimed.iter().map(|row| row.position.seq).collect();
+            self.execute(stamp, &[token, Param::Ints(&seqs)]).await?;
+        }
+        Ok(claimed)
     }
 }

@@ -1,256 +1,198 @@
-//! Writes what became of claimed messages. Every write checks the claim's token.
+//! Writes what became of claimed rows. Every write checks the claim's token.
 
 use std::collections::HashSet;
-use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use serde_json::json;
-use tokio::time::Instant;
 
 use super::backend::{Access, Param};
-use super::insert::Stamp;
-use super::session::Session;
-use super::{Database, Store, is_lock_timeout};
-use crate::error::{BoxError, Error, HandlerError};
-use crate::message::{Destination, Message};
-use crate::model::failure::History;
-use crate::util::{millis, text};
+use super::job::{Failed, Token, Unsettled, Write};
+use super::new_row::json;
+use super::session::{Session, Sql};
+use super::sql::{Returns, Routine};
+use super::{Database, Fault, Store, fault};
+use crate::error::Error;
+use crate::util::millis;
 
-/// How long the confirm hook may take over one batch.
-const HOOK_DEADLINE: Duration = Duration::from_secs(5);
-/// How long one settlement searches for the messages that the hook refuses.
-const HOOK_SEARCH: Duration = Duration::from_secs(1);
+pub(super) const ROUTINES: &[&Routine] = &[&DELETE_SIMPLE, &DELETE_SIMPLE_RUN, &DELETE];
 
-pub(crate) type Hook<DB> = dyn for<'a> Fn(
-        &'a mut <DB as sqlx::Database>::Connection,
-        &'a [&'a Message],
-    ) -> BoxFuture<'a, Result<(), BoxError>>
-    + Send
-    + Sync;
+/// Whether deleting is all that a confirmed row needs: no setting asks for more, and the period of
+/// its idempotency key began within the last second.
+const IS_SIMPLE: &str = "
+    AND NOT EXISTS (SELECT 1 FROM outbox_settings WHERE name IN ('confirm-hook', 'keep-sent'))
+    AND (idempotency_key IS NULL OR enqueued_at > (SELECT {now} - 1000))";
 
-/// What to do to one claimed row.
-#[derive(Clone)]
-pub(crate) enum Write {
-    /// Confirmed.
-    Delete(Arc<Message>),
-    /// Failed: due again after this long.
-    Retry(Duration, Box<Failed>),
-    /// Failed for good.
-    Bury(Box<Failed>),
-    /// Confirmed, but the hook refused it: due again after this long, only to be settled.
-    Defer(Duration),
-    /// Due again after this long, with no attempt charged.
-    Postpone(Duration),
-    /// Give the claim up.
-    Release,
-    /// Keep the claim for another lease.
-    Renew,
-}
+const DELETE_OURS: &str = "DELETE FROM outbox_messages WHERE token = $1 AND seq = ANY($2)";
 
-/// A row's state after a failed attempt.
-#[derive(Clone)]
-pub(crate) struct Failed {
-    pub(crate) attempts: u32,
-    /// Where a retry goes, or how a dead letter is addressed.
-    pub(crate) destination: Destination,
-    /// Ends with this failure.
-    pub(crate) history: History,
-}
+pub(super) const DELETE: Routine = Routine {
+    name: "delete",
+    parameters: "bigint, bigint[]",
+    returns: Returns::Count,
+    impatient: false,
+    sql: &[DELETE_OURS],
+};
 
-/// The rows that a settlement did not write. It wrote all the others.
-#[derive(Default)]
-pub(crate) struct Unsettled {
-    /// Cancelled, or claimed by another relay.
-    pub(crate) lost: HashSet<i64>,
-    /// Still ours, but locked by an open transaction, or not reached because of `error`.
-    pub(crate) busy: HashSet<i64>,
-    /// Still ours, and refused by the hook.
-    pub(crate) refused: HashSet<i64>,
-    pub(crate) hook_error: Option<String>,
-    pub(crate) error: Option<Error>,
-}
+const DELETE_SIMPLE: Routine =
+    Routine { name: "delete_simple", impatient: true, sql: &[DELETE_OURS, IS_SIMPLE], ..DELETE };
 
-type Change = (i64, Write);
+/// A backlog is confirmed in unbroken runs, which take one descent of the index.
+const DELETE_SIMPLE_RUN: Routine = Routine {
+    name: "delete_simple_run",
+    parameters: "bigint, bigint, bigint",
+    sql: &["DELETE FROM outbox_messages WHERE token = $1 AND seq BETWEEN $2 AND $3", IS_SIMPLE],
+    ..DELETE_SIMPLE
+};
 
-/// Gives up the claim on each of `[seq, milliseconds, …]`, and makes it due again after that long.
-macro_rules! put_off {
-    ($more:literal) => {
-        concat!(
-            "UPDATE outbox_messages
-             SET token = $2, lease_until = now!(), first_due_at = coalesce(first_due_at, due_at),
-                 due_at = now!() + CAST(value ->> 1 AS BIGINT)",
-            $more,
-            " FROM records!($1) AS r WHERE seq is!(CAST(value ->> 0 AS BIGINT))"
-        )
-    };
-}
+// These three take a JSON array with one record for each row, and the token of a released row.
 
-const RETRY: &str = put_off!(
-    ", attempts = CAST(value ->> 2 AS BIGINT), exchange = value ->> 3, routing_key = value ->> 4,
-       history = value ->> 5"
-);
-const POSTPONE: &str = put_off!("");
-/// The message has arrived, so it no longer holds up its ordering key.
-const DEFER: &str = put_off!(", hook_failures = hook_failures + 1, ordering_key = NULL");
+const RETRY: &str = "
+    UPDATE outbox_messages
+    SET token = $2, place = {retrying}, crashes = NULL, first_due_at = coalesce(first_due_at, due_at),
+        due_at = {now} + CAST(value ->> 1 AS BIGINT),
+        attempts = coalesce(CAST(value ->> 2 AS BIGINT), attempts),
+        exchange = coalesce(value ->> 3, exchange), routing_key = coalesce(value ->> 4, routing_key),
+        history = coalesce(value ->> 5, history)
+    FROM (SELECT value, CAST(value ->> 0 AS BIGINT) AS seq
+          FROM jsonb_array_elements(CAST($1 AS jsonb)) AS r) AS wanted
+    WHERE outbox_messages.seq BETWEEN wanted.seq AND wanted.seq";
+
+/// The message has arrived, so leaving its lane also frees its ordering key.
+const AWAIT_HOOK: &str = "
+    UPDATE outbox_messages
+    SET token = $2, lane = -1, place = {retrying}, due_at = {now} + coalesce(CAST(value ->> 1 AS BIGINT), 0),
+        first_due_at = CASE WHEN value ->> 1 IS NOT NULL THEN coalesce(first_due_at, due_at) END,
+        hook_attempts = hook_attempts + CASE WHEN value ->> 1 IS NULL THEN 0 ELSE 1 END
+    FROM (SELECT value, CAST(value ->> 0 AS BIGINT) AS seq
+          FROM jsonb_array_elements(CAST($1 AS jsonb)) AS r) AS wanted
+    WHERE outbox_messages.seq BETWEEN wanted.seq AND wanted.seq";
 
 const BURY: &str = "
     INSERT INTO outbox_dead_letters (seq, enqueued_at, died_at, attempts, mandatory, id, exchange,
-        routing_key, ordering_key, reason, detail, history, properties, body)
-    SELECT m.seq, m.enqueued_at, now!(), CAST(value ->> 1 AS BIGINT), m.mandatory, m.id,
+        routing_key, ordering_key, reason, detail, history, properties, body, lane, idempotency_key,
+        origin_exchange, origin_routing_key)
+    SELECT m.seq, m.enqueued_at, {now}, CAST(value ->> 1 AS BIGINT), m.mandatory, m.id,
         value ->> 2, value ->> 3, m.ordering_key, value ->> 4, value ->> 5, value ->> 6,
-        m.properties, m.body
-    FROM records!($1) AS r JOIN outbox_messages AS m ON m.seq is!(CAST(value ->> 0 AS BIGINT))";
+        m.properties, m.body, m.lane, m.idempotency_key,
+        CASE WHEN m.lane > 0 THEN m.exchange END, CASE WHEN m.lane > 0 THEN m.routing_key END
+    FROM (SELECT value, CAST(value ->> 0 AS BIGINT) AS seq
+          FROM jsonb_array_elements(CAST($1 AS jsonb)) AS r) AS wanted
+    CROSS JOIN outbox_messages AS m WHERE m.seq BETWEEN wanted.seq AND wanted.seq AND m.token <> $2";
 
-const DELETE: &str = "DELETE FROM outbox_messages WHERE seq in!($1) AND token = $2";
+const HOLD: &str = "UPDATE outbox_messages SET token = $2, place = {held} WHERE seq = ANY($1)";
+const RELEASE: &str = "UPDATE outbox_messages SET token = $2 WHERE seq = ANY($1)";
 
-const DELETE_RUN: &str = "DELETE FROM outbox_messages WHERE seq BETWEEN $1 AND $2 AND token = $3";
+const KEEP_SENT: &str = "
+    INSERT INTO outbox_sent (seq, enqueued_at, sent_at, mandatory, id, exchange, routing_key,
+                             ordering_key, properties, body)
+    SELECT seq, enqueued_at, {now}, mandatory, id, exchange, routing_key, ordering_key, properties, body
+    FROM outbox_messages
+    WHERE seq = ANY($1) AND lane <= 0 AND EXISTS (SELECT 1 FROM outbox_settings WHERE name = 'keep-sent')
+    ON CONFLICT (seq) DO NOTHING";
+
+/// The token of each of these rows that has not been delivered. It is 0 for one that has left the
+/// table as a dead letter or was withdrawn.
+const UNDELIVERED: &str = "
+    SELECT seq, token FROM outbox_messages WHERE seq = ANY($1)
+    UNION ALL SELECT seq, 0 FROM outbox_dead_letters WHERE seq = ANY($1)
+    UNION ALL SELECT seq, 0 FROM outbox_withdrawn WHERE seq = ANY($1)";
+
+type Change = (i64, Write);
 
 fn seqs(changes: &[&Change]) -> Vec<i64> {
     changes.iter().map(|(seq, _)| *seq).collect()
 }
 
-fn confirmed((_, write): &Change) -> Option<&Message> {
-    match write {
-        Write::Delete(message) => Some(message),
-        _ => None,
-    }
-}
-
 impl<DB: Database> Store<DB> {
-    /// Takes several transactions. If a later one fails, the rows not yet written count as busy.
-    pub(crate) async fn settle(
-        &self,
-        changes: &[Change],
-        claim: Stamp,
-        hook: Option<&Hook<DB>>,
-    ) -> Result<Unsettled, Error> {
+    /// Usually one statement. If one of several transactions fails, the rows left count as busy.
+    pub(crate) async fn settle(&self, batch: &[Change], token: Token) -> Unsettled {
         let mut unsettled = Unsettled::default();
-        let (deletes, others): (Vec<_>, Vec<_>) =
-            changes.iter().partition(|change| confirmed(change).is_some());
-        self.write(&others, claim, &mut unsettled).await?;
-        let mut left = vec![&deletes[..]];
-        let outcome = match hook {
-            Some(hook) => self.settle_through(hook, &mut left, claim, &mut unsettled).await,
-            None => match self.delete_all(&seqs(&deletes), claim).await {
-                Ok(false) => self.write(&deletes, claim, &mut unsettled).await,
-                deleted => deleted.map(drop),
-            },
-        };
-        if let Err(error) = outcome {
-            left.into_iter().for_each(|batch| unsettled.busy.extend(seqs(batch)));
-            unsettled.error = Some(error);
+        let (deletions, mut others): (Vec<_>, Vec<_>) =
+            batch.iter().partition(|(_, write)| write.is_deletion());
+        match self.delete_simple(&seqs(&deletions), token).await {
+            Ok(true) => {}
+            Ok(false) => others.extend(deletions),
+            Err(error) => {
+                let busy = batch.iter().map(|(seq, _)| *seq).collect();
+                return Unsettled { busy, error: Some(error), ..unsettled };
+            }
         }
-        Ok(unsettled)
-    }
-
-    async fn write(
-        &self,
-        changes: &[&Change],
-        claim: Stamp,
-        unsettled: &mut Unsettled,
-    ) -> Result<(), Error> {
-        if changes.is_empty() {
-            return Ok(());
-        }
-        self.run(Access::IndexedWrite, |mut session| {
-            async move { session.write(changes, claim, unsettled).await.map(drop) }.boxed()
-        })
-        .await
-    }
-
-    /// The usual case, in one statement: every row is still ours and nobody has it locked.
-    /// Otherwise deletes nothing.
-    async fn delete_all(&self, seqs: &[i64], claim: Stamp) -> Result<bool, Error> {
-        let (Some(&first), Some(&last)) = (seqs.first(), seqs.last()) else { return Ok(true) };
-        let token = Param::Int(claim.token);
-        // A backlog is confirmed in unbroken runs, which take one descent of the index.
-        let (sql, params) = match seqs.iter().copied().eq(first..=last) {
-            true => (DELETE_RUN, &[Param::Int(first), Param::Int(last), token][..]),
-            false => (DELETE, &[Param::Ints(seqs), token][..]),
-        };
-        let outcome = self.run(Access::Impatient, |mut session| {
-            Box::pin(async move {
-                let all = session.execute(sql, params).await? == seqs.len() as u64;
-                if all { Ok(()) } else { Err(sqlx::Error::RowNotFound.into()) }
-            })
-        });
-        match outcome.await {
-            Ok(()) => Ok(true),
-            Err(Error::Database(sqlx::Error::RowNotFound)) => Ok(false),
-            Err(error) if is_lock_timeout::<DB>(&error) => Ok(false),
-            Err(error) => Err(error),
-        }
-    }
-
-    /// Deletes in transactions that the hook joins, halving each batch that it refuses.
-    async fn settle_through(
-        &self,
-        hook: &Hook<DB>,
-        batches: &mut Vec<&[&Change]>,
-        claim: Stamp,
-        unsettled: &mut Unsettled,
-    ) -> Result<(), Error> {
-        let give_up = Instant::now() + HOOK_SEARCH;
-        while let Some(batch) = batches.pop().filter(|batch| !batch.is_empty()) {
-            let (mut called, mut complaint) = (false, None);
-            let (call, complain, skipped) = (&mut called, &mut complaint, &mut *unsettled);
-            let outcome = self.run(Access::IndexedWrite, |mut session| {
-                Box::pin(async move {
-                    let deleted = session.write(batch, claim, skipped).await?;
-                    let messages: Vec<_> = deleted.into_iter().filter_map(confirmed).collect();
-                    *call = !messages.is_empty();
-                    if *call {
-                        session.call(hook, &messages, complain).await?;
-                    }
-                    Ok(())
-                })
+        // Halves each part that the database refuses, so that a refused row hurts only itself.
+        let mut parts = vec![&others[..]];
+        while let Some(part) = parts.pop().filter(|part| !part.is_empty()) {
+            let outcome = self.run(Access::Write, |mut session| {
+                async move { session.write(part, token).await }.boxed()
             });
             match outcome.await {
-                Ok(()) => continue,
-                // The commit can fail too for what the hook wrote, under a deferred constraint.
-                Err(error) if called => {
-                    unsettled.hook_error =
-                        Some(text::clean(complaint.unwrap_or_else(|| error.into())))
+                Ok(written) => {
+                    unsettled.lost.extend(written.lost);
+                    unsettled.busy.extend(written.busy);
+                    unsettled.left_for_hook.extend(written.left_for_hook);
                 }
-                Err(error) => {
-                    batches.push(batch);
-                    return Err(error);
+                Err(error) if fault::<DB>(&error) != Fault::RowRefused => {
+                    parts.iter().chain([&part]).for_each(|part| unsettled.busy.extend(seqs(part)));
+                    return Unsettled { error: Some(error), ..unsettled };
                 }
-            }
-            if Instant::now() >= give_up {
-                batches.drain(..).for_each(|rest| unsettled.refused.extend(seqs(rest)));
-                unsettled.refused.extend(seqs(batch));
-            } else if batch.len() == 1 {
-                unsettled.refused.extend(seqs(batch));
-            } else {
-                let (earlier, later) = batch.split_at(batch.len() / 2);
-                batches.extend([later, earlier]);
+                Err(error) if part.len() == 1 => {
+                    unsettled.refused.insert(part[0].0);
+                    unsettled.refusal = Some(error);
+                }
+                Err(_) => parts.extend(part.chunks(part.len().div_ceil(2)).rev()),
             }
         }
-        Ok(())
+        if !unsettled.refused.is_empty() {
+            // A row whose number a dead letter has already cannot be buried.
+            let refused: Vec<_> = unsettled.refused.iter().copied().collect();
+            for seq in self.repair_sequence(&refused).await.unwrap_or_default() {
+                if unsettled.refused.remove(&seq) {
+                    unsettled.lost.insert(seq);
+                }
+            }
+        }
+        unsettled
+    }
+
+    /// The usual case, in one statement. Says whether that deleted every row.
+    async fn delete_simple(&self, seqs: &[i64], token: Token) -> Result<bool, Error> {
+        let (Some(&first), Some(&last)) = (seqs.first(), seqs.last()) else { return Ok(true) };
+        let token = Param::Int(token.0);
+        let (routine, params) = match seqs.iter().copied().eq(first..=last) {
+            true => (&DELETE_SIMPLE_RUN, &[token, Param::Int(first), Param::Int(last)][..]),
+            false => (&DELETE_SIMPLE, &[token, Param::Ints(seqs)][..]),
+        };
+        match self.execute(Access::WriteRoutine, routine.into(), params).await {
+            Ok(deleted) => Ok(deleted == seqs.len() as u64),
+            Err(error) => match fault::<DB>(&error) {
+                Fault::RowRefused => Ok(false),
+                Fault::LockTimeout if !DB::SINGLE_WRITER => Ok(false),
+                _ => Err(error),
+            },
+        }
     }
 }
 
 impl<DB: Database> Session<'_, '_, DB> {
-    /// Locks the rows that are still ours, writes those, and returns their changes.
-    pub(super) async fn write<'a>(
-        &mut self,
-        changes: &[&'a Change],
-        claim: Stamp,
-        unsettled: &mut Unsettled,
-    ) -> Result<Vec<&'a Change>, Error> {
-        let ours = self.lock_ours(changes, claim, unsettled).await?;
-        let (mut deletes, mut releases, mut renewals) = (Vec::new(), Vec::new(), Vec::new());
-        let [mut retries, mut postponed, mut deferrals, mut burials] = [const { Vec::new() }; 4];
-        for (seq, write) in ours.iter().copied() {
+    /// Locks the rows that are still ours, and writes those.
+    async fn write(&mut self, changes: &[&Change], token: Token) -> Result<Unsettled, Error> {
+        let locked = self.lock_ours(&seqs(changes), token).await?;
+        let (ours, missing): (Vec<&Change>, Vec<&Change>) =
+            changes.iter().partition(|(seq, _)| locked.contains(seq));
+        let mut unsettled = self.account_for(&missing, token).await?;
+        let has_confirmed = ours.iter().any(|(_, write)| matches!(write, Write::Confirmed));
+        let needs_hook = has_confirmed && self.settings().await?.confirm_hook;
+
+        let [mut sent, mut buried, mut held, mut released] = [const { Vec::new() }; 4];
+        let [mut retries, mut for_hook, mut burials] = [const { Vec::new() }; 3];
+        for &(seq, ref write) in ours {
             match write {
-                Write::Delete(_) => deletes.push(*seq),
-                Write::Release => releases.push(*seq),
-                Write::Renew => renewals.push(*seq),
-                Write::Postpone(after) => postponed.push(json!([seq, millis::of(*after)])),
-                Write::Defer(after) => deferrals.push(json!([seq, millis::of(*after)])),
+                Write::Confirmed if needs_hook => {
+                    for_hook.push(json!([seq]));
+                    unsettled.left_for_hook.insert(seq);
+                }
+                Write::Confirmed | Write::Delete => sent.push(seq),
+                Write::Hold => held.push(seq),
+                Write::Release => released.push(seq),
+                Write::RetryHook(after) => for_hook.push(json!([seq, millis::of(*after)])),
+                Write::Postpone(after) => retries.push(json!([seq, millis::of(*after)])),
                 Write::Retry(after, failed) => {
                     let Failed { attempts, destination: to, history } = &**failed;
                     let (after, history) = (millis::of(*after), history.encode());
@@ -265,82 +207,76 @@ impl<DB: Database> Session<'_, '_, DB> {
                 }
                 Write::Bury(failed) => {
                     let Failed { attempts, destination: to, history } = &**failed;
-                    let (reason, detail) = history.0.last().map(|f| (f.reason, &f.detail)).unzip();
-                    let (exchange, key, history) =
-                        (&to.exchange, &to.routing_key, history.encode());
-                    burials.push(json!([seq, attempts, exchange, key, reason, detail, history]));
-                    deletes.push(*seq);
+                    let (reason, detail) =
+                        history.0.last().map(|last| (last.reason, &last.detail)).unzip();
+                    let history = history.encode();
+                    burials.push(json!([
+                        seq,
+                        attempts,
+                        to.exchange,
+                        to.routing_key,
+                        reason,
+                        detail,
+                        history
+                    ]));
+                    buried.push(seq);
                 }
             }
         }
-        let released = [Param::Int(Stamp::RELEASED)];
-        for (sql, records, rest) in [
-            (RETRY, retries, &released[..]),
-            (POSTPONE, postponed, &released),
-            (DEFER, deferrals, &released),
-            (BURY, burials, &[]),
-        ] {
+        let free = Param::Int(Token::RELEASED.0);
+        for (sql, records) in [(RETRY, retries), (AWAIT_HOOK, for_hook), (BURY, burials)] {
             if !records.is_empty() {
-                let records = serde_json::Value::Array(records).to_string();
-                self.execute(sql, &[&[Param::Text(&records)], rest].concat()).await?;
+                self.execute(sql, &[Param::Text(&json(&records)), free]).await?;
             }
         }
-        if !deletes.is_empty() {
-            self.execute(DELETE, &[Param::Ints(&deletes), Param::Int(claim.token)]).await?;
+        for (sql, seqs) in [(HOLD, held), (RELEASE, released)] {
+            if !seqs.is_empty() {
+                self.execute(sql, &[Param::Ints(&seqs), free]).await?;
+            }
         }
-        self.release(&releases).await?;
-        self.stamp(&renewals, claim).await?;
-        Ok(ours)
+        self.record_sending(&sent).await?;
+        sent.append(&mut buried);
+        if !sent.is_empty() {
+            self.execute(DELETE_OURS, &[Param::Int(token.0), Param::Ints(&sent)]).await?;
+        }
+        Ok(unsettled)
     }
 
-    async fn lock_ours<'a>(
+    /// Locks those of the rows that are ours and that no other transaction has locked.
+    pub(super) async fn lock_ours(
         &mut self,
-        changes: &[&'a Change],
-        claim: Stamp,
-        unsettled: &mut Unsettled,
-    ) -> Result<Vec<&'a Change>, Error> {
-        let token = Param::Int(claim.token);
-        let sql = "SELECT seq FROM outbox_messages WHERE seq in!($1) AND token = $2 skip_locked!()";
-        let locked = self.fetch_ints(sql, &[Param::Ints(&seqs(changes)), token]).await?;
-        let locked = HashSet::<i64>::from_iter(locked);
-        let (ours, missing): (Vec<_>, Vec<_>) =
-            changes.iter().partition(|(seq, _)| locked.contains(seq));
-        if !missing.is_empty() {
-            let missing = seqs(&missing);
-            let sql = "SELECT seq FROM outbox_messages WHERE seq in!($1) AND token = $2";
-            unsettled.busy.extend(self.fetch_ints(sql, &[Param::Ints(&missing), token]).await?);
-            unsettled.lost.extend(missing.into_iter().filter(|seq| !unsettled.busy.contains(seq)));
+        seqs: &[i64],
+        token: Token,
+    ) -> Result<HashSet<i64>, Error> {
+        let sql = "SELECT seq FROM outbox_messages WHERE token = $1 AND seq = ANY($2) FOR UPDATE SKIP LOCKED";
+        let locked =
+            self.fetch_ints(Sql::Fresh(sql), &[Param::Int(token.0), Param::Ints(seqs)]).await?;
+        Ok(locked.into_iter().collect())
+    }
+
+    /// Finds out why these rows could not be locked. A row to delete that is in no table has been
+    /// deleted already, by the first try or by one whose answer was lost.
+    async fn account_for(&mut self, missing: &[&Change], token: Token) -> Result<Unsettled, Error> {
+        let mut unsettled = Unsettled::default();
+        if missing.is_empty() {
+            return Ok(unsettled);
         }
-        Ok(ours)
+        let others = missing.iter().filter(|(_, write)| !write.is_deletion());
+        unsettled.lost.extend(others.map(|(seq, _)| *seq));
+        for row in self.fetch(UNDELIVERED, &[Param::Ints(&seqs(missing))]).await? {
+            let is_ours = row.int(1)? == token.0;
+            if is_ours { &mut unsettled.busy } else { &mut unsettled.lost }.insert(row.int(0)?);
+        }
+        unsettled.lost.retain(|seq| !unsettled.busy.contains(seq));
+        Ok(unsettled)
     }
 
-    /// The rows must be locked and ours.
-    pub(super) async fn release(&mut self, seqs: &[i64]) -> Result<(), Error> {
-        self.stamp(seqs, Stamp { token: Stamp::RELEASED, lease: 0 }).await
-    }
-
-    pub(super) async fn stamp(&mut self, seqs: &[i64], stamp: Stamp) -> Result<(), Error> {
+    /// Writes what must outlast these confirmed rows, which are about to be deleted.
+    pub(super) async fn record_sending(&mut self, seqs: &[i64]) -> Result<(), Error> {
         if !seqs.is_empty() {
-            let sql = "UPDATE outbox_messages SET token = $2, lease_until = now!() + $3
-                       WHERE seq in!($1)";
-            let params = [Param::Ints(seqs), Param::Int(stamp.token), Param::Int(stamp.lease)];
-            self.execute(sql, &params).await?;
+            self.start_key_periods(seqs).await?;
+            self.execute(Sql::Fresh(KEEP_SENT), &[Param::Ints(seqs)]).await?;
         }
         Ok(())
-    }
-
-    async fn call(
-        &mut self,
-        hook: &Hook<DB>,
-        messages: &[&Message],
-        complaint: &mut Option<HandlerError>,
-    ) -> Result<(), Error> {
-        if let Some(reset) = DB::RESET_SETTINGS {
-            self.script(self.statements.get(reset)).await?;
-        }
-        let call = self.lend(HOOK_DEADLINE, complaint, |tx| {
-            Box::pin(async move { Ok(hook(tx.conn, messages).await?) })
-        });
-        call.await
     }
 }

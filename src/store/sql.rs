@@ -1,18 +1,8 @@
-//! Turns statement templates into one outbox's SQL in one dialect.
+//! Turns a statement into one outbox's SQL for one database.
 //!
-//! A template names tables with the prefix `outbox_`, and may use these macros:
-//!
-//! | Macro | Is |
-//! |---|---|
-//! | `now!()` | the database's clock in milliseconds, fixed for the statement |
-//! | `x in!($1)` | `x` is in a bound list |
-//! | `seq is!(x)` | `seq` equals `x`, in a join that must look each row up |
-//! | `x among!(SELECT …)` | `x` is in a subquery that runs once, first |
-//! | `list!($1)` | a bound list as a table with the column `value` |
-//! | `records!($1)` | a bound JSON array as a table with the column `value` |
-//! | `place!()` | the column that finds a row fastest within one statement |
-//! | `claim!(SELECT place!() …)` | a whole statement: returns those rows, to claim with token `$1` for `$2` ms |
-//! | `locked!()`, `skip_locked!()` | locks the selected rows, waiting for or skipping others' locks |
+//! Statements are written for Postgres, and name tables with the prefix `outbox_`. Plain text
+//! replacement does the rest: the [`FRAGMENTS`] that several statements share are filled in, and
+//! each database replaces `{now}` and the few idioms that it spells differently.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,10 +14,62 @@ use crate::error::ConfigError;
 
 pub(crate) const DEFAULT_NAME: &str = "outbox";
 
-pub struct Statements {
-    name: String,
-    dialect: fn(&str) -> &'static str,
-    /// Keyed by the template's address and length.
+const FRAGMENTS: &[(&str, &str)] = &[
+    // The second column of the index `outbox_messages_ready`, which it must match to the letter.
+    (
+        "{range}",
+        "(CASE WHEN place = 1 THEN 1 WHEN ordering_key IS NOT NULL THEN 2 WHEN due_at > enqueued_at THEN 1 ELSE 0 END)",
+    ),
+    // A row is free if it is unclaimed, or its token's worker is gone. `$1` is the asker's own token.
+    // `lease_until` protects a claim by a worker that joined after this statement's snapshot, and a
+    // claim by a writer of schema 1, which has no heartbeat. A time more than a minute ahead only
+    // shows that the clock was set back.
+    (
+        "{claimable}",
+        "(token < 0 OR token <> $1 AND token NOT IN (SELECT token FROM outbox_workers)
+                       AND lease_until NOT BETWEEN {now} AND {now} + 60000)",
+    ),
+    ("{size}", "length(body) + length(properties)"),
+    // The values of `place`.
+    ("{in_line}", "0"),
+    ("{retrying}", "1"),
+    ("{behind}", "2"),
+    ("{held}", "3"),
+];
+
+/// A statement that runs all the time. On Postgres the migration wraps it in a function that carries
+/// its planner settings and lock timeout, so that it takes one round trip and needs no transaction.
+///
+/// Those functions are part of the schema: once released, changing a routine needs a migration.
+pub(crate) struct Routine {
+    pub(super) name: &'static str,
+    /// The Postgres types of `$1`, `$2` and so on.
+    pub(super) parameters: &'static str,
+    pub(super) returns: Returns,
+    /// Whether it fails at once rather than wait for a lock.
+    pub(super) impatient: bool,
+    /// The statement, in pieces, so that routines can share some.
+    pub(super) sql: &'static [&'static str],
+}
+
+pub(super) enum Returns {
+    /// Rows with these Postgres types.
+    Rows(&'static [&'static str]),
+    /// The number of rows changed.
+    Count,
+    /// The statement selects the `ctid` of messages. They are claimed for the token `$1`, and returned.
+    Claimed,
+}
+
+/// Replaces one database's idioms in a statement.
+pub(super) type Dialect = fn(String) -> String;
+
+/// One outbox's statements.
+pub(crate) struct Statements {
+    /// What stands for `outbox_`: the outbox's name, perhaps after its schema's.
+    prefix: String,
+    dialect: Dialect,
+    /// Keyed by the address and length of the constant that the statement was built from.
     built: RwLock<HashMap<(usize, usize), SqlStr>>,
 }
 
@@ -41,45 +83,58 @@ pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
     Err(ConfigError::BadName(crate::util::text::cut(name, 64).to_owned()))
 }
 
+/// Any text, as an SQL identifier.
+pub(super) fn quoted(identifier: &str) -> String {
+    format!("\"{}\"", identifier.replace('"', "\"\""))
+}
+
 impl Statements {
     /// `name` must have passed [`check_name`].
-    pub(super) fn new(name: &str, dialect: fn(&str) -> &'static str) -> Self {
-        Self { name: name.to_owned(), dialect, built: RwLock::default() }
+    pub(super) fn new(schema: Option<&str>, name: &str, dialect: Dialect) -> Self {
+        let schema = schema.map(|schema| quoted(schema) + ".").unwrap_or_default();
+        Self { prefix: format!("{schema}{name}_"), dialect, built: RwLock::default() }
     }
 
-    pub(super) fn name(&self) -> &str {
-        &self.name
+    /// The full name of the table of messages.
+    pub(super) fn messages_table(&self) -> String {
+        format!("{}messages", self.prefix)
     }
 
-    /// Builds `template` once.
-    pub(super) fn get(&self, template: &'static str) -> SqlStr {
-        let key = (template.as_ptr().addr(), template.len());
+    /// Builds the statement that `template` makes once, and remembers it under `constant`.
+    pub(super) fn get(&self, constant: &'static str, template: impl FnOnce() -> String) -> SqlStr {
+        let key = (constant.as_ptr().addr(), constant.len());
         if let Some(sql) = self.built.read().get(&key) {
             return sql.clone();
         }
-        self.built.write().entry(key).or_insert(self.build(template)).clone()
+        self.built.write().entry(key).or_insert(self.build(template())).clone()
     }
 
     /// `template` must hold no text from outside: values are always bound.
-    pub(super) fn build(&self, template: &str) -> SqlStr {
-        let mut sql = template.to_owned();
-        // From the right, so that a macro's argument is expanded before the macro.
-        while let Some(bang) = sql.rfind("!(") {
-            let start = sql[..bang].trim_end_matches(|c: char| c.is_alphabetic() || c == '_').len();
-            let end = bang + 2 + closing_parenthesis(&sql[bang + 2..]);
-            let text = (self.dialect)(&sql[start..bang]).replace('@', &sql[bang + 2..end]);
-            sql.replace_range(start..=end, &text);
-        }
-        let sql = sql.replace("outbox_", &format!("{}_", self.name));
-        AssertSqlSafe(Arc::<str>::from(sql)).into_sql_str()
+    pub(super) fn build(&self, template: impl Into<String>) -> SqlStr {
+        let fill = |sql: String, (name, text): &(&str, &str)| sql.replace(name, text);
+        let sql = (self.dialect)(FRAGMENTS.iter().fold(template.into(), fill));
+        AssertSqlSafe(Arc::<str>::from(sql.replace("outbox_", &self.prefix))).into_sql_str()
     }
 }
 
-fn closing_parenthesis(text: &str) -> usize {
-    let mut depth = 1;
-    let closes = |c| {
-        depth += i32::from(c == '(') - i32::from(c == ')');
-        depth == 0
-    };
-    text.find(closes).expect("templates have balanced parentheses")
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_schemas_name_stays_text() {
+        let statements = Statements::new(Some("a\"; {size} outbox_"), "mine", |sql| sql);
+        let sql = statements.build("SELECT 1 FROM outbox_messages");
+        assert_eq!(sql.as_str(), r#"SELECT 1 FROM "a""; {size} outbox_".mine_messages"#);
+    }
+
+    #[test]
+    fn the_range_is_spelt_as_in_its_index() {
+        for migration in [
+            include_str!("../../migrations/postgres/0002_shared_state.sql"),
+            include_str!("../../migrations/sqlite/0002_shared_state.sql"),
+        ] {
+            assert!(migration.contains(FRAGMENTS[0].1));
+        }
+    }
 }

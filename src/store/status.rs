@@ -23,44 +23,68 @@ pub(crate) enum Whereabouts {
     Withdrawn,
 }
 
-/// One statement, so one snapshot; and each part can be answered from an index.
+/// One statement, so one snapshot. Each part is answered from an index, which is why some counts
+/// are differences.
 const STATS: &str = "
     WITH parking AS MATERIALIZED (
-        SELECT ordering_key, min(seq) AS seq FROM outbox_dead_letters
-        WHERE ordering_key IS NOT NULL AND discarded_at IS NULL GROUP BY ordering_key)
+        SELECT DISTINCT lane, ordering_key FROM outbox_dead_letters
+        WHERE ordering_key IS NOT NULL AND discarded_at IS NULL),
+    received AS MATERIALIZED (
+        SELECT count(*) AS n, min(due_at) AS due FROM outbox_messages WHERE place <= 1 AND lane > 0
+        UNION ALL SELECT count(*), min(due_at) FROM outbox_messages
+                  WHERE ordering_key IS NOT NULL AND place > 0 AND lane > 0 AND place + 0 > 1
+        UNION ALL SELECT 0, min(first_due_at) FROM outbox_messages WHERE first_due_at IS NOT NULL AND lane > 0),
+    held AS MATERIALIZED (SELECT count(*) AS n, min(due_at) AS due FROM outbox_messages WHERE place = {held})
     SELECT
         (SELECT count(*) FROM outbox_messages),
-        (SELECT count(*) FROM outbox_messages WHERE first_due_at IS NOT NULL),
-        (SELECT count(*) FROM outbox_messages WHERE ordering_key IS NULL AND due_at > now!())
-          + (SELECT count(*) FROM outbox_messages WHERE ordering_key IS NOT NULL AND due_at > now!())
-          - (SELECT count(*) FROM outbox_messages WHERE first_due_at IS NOT NULL AND due_at > now!()),
+        (SELECT count(*) FROM outbox_messages WHERE first_due_at IS NOT NULL AND lane <= 0),
+        (SELECT count(*) FROM outbox_messages WHERE place <= 1 AND lane = 0 AND {range} = 1 AND due_at > {now})
+          - (SELECT count(*) FROM outbox_messages WHERE first_due_at IS NOT NULL AND lane = 0 AND due_at > {now}),
         (SELECT count(*) FROM parking AS p CROSS JOIN outbox_messages AS m
-         WHERE m.ordering_key = p.ordering_key AND m.seq > p.seq),
+         WHERE p.lane = 0 AND m.lane = 0 AND m.ordering_key = p.ordering_key AND m.place = {in_line})
+          + (SELECT count(*) FROM parking AS p CROSS JOIN outbox_messages AS m
+             WHERE p.lane = 0 AND m.lane = 0 AND m.ordering_key = p.ordering_key AND m.place > 0),
         (SELECT count(*) FROM parking),
         (SELECT count(*) FROM outbox_dead_letters WHERE discarded_at IS NULL),
-        (SELECT now!() - min(due) FROM (
-            SELECT min(due_at) AS due FROM outbox_messages WHERE ordering_key IS NULL
-            UNION ALL SELECT min(due_at) FROM outbox_messages WHERE ordering_key IS NOT NULL
-            UNION ALL SELECT min(first_due_at) FROM outbox_messages WHERE first_due_at IS NOT NULL
-        ) AS earliest WHERE due <= now!())";
+        (SELECT CASE WHEN min(due) > {now} THEN 0 ELSE {now} - min(due) END FROM (
+            SELECT min(due_at) AS due FROM outbox_messages WHERE place <= 1 AND lane = 0 AND {range} = 0
+            UNION ALL SELECT min(due_at) FROM outbox_messages
+                      WHERE place <= 1 AND lane = 0 AND {range} = 1 AND due_at <= {now}
+            UNION ALL SELECT min(due_at) FROM outbox_messages WHERE place <= 1 AND lane = 0 AND {range} = 2
+            UNION ALL SELECT min(due_at) FROM outbox_messages
+                      WHERE place <= 1 AND lane = -1 AND {range} = 1 AND due_at <= {now}
+            UNION ALL SELECT min(due_at) FROM outbox_messages
+                      WHERE ordering_key IS NOT NULL AND place > 0 AND lane = 0 AND place + 0 = {behind}
+            UNION ALL SELECT min(first_due_at) FROM outbox_messages WHERE first_due_at IS NOT NULL AND lane = 0
+            UNION ALL SELECT min(first_due_at) FROM outbox_messages WHERE first_due_at IS NOT NULL AND lane = -1
+            UNION ALL SELECT due FROM held) AS earliest),
+        (SELECT n FROM held),
+        (SELECT count(*) FROM outbox_messages WHERE place <= 1 AND lane = -1),
+        (SELECT CAST(sum(n) AS BIGINT) FROM received),
+        (SELECT {now} - min(due) FROM received)";
 
 /// One statement, so that a row moving between the tables is never missed.
 const LOCATE: &str = "
-    SELECT seq, 0, history FROM outbox_messages WHERE seq in!($1)
-    UNION ALL SELECT seq, 1, NULL FROM outbox_dead_letters WHERE seq in!($1)
-    UNION ALL SELECT seq, 2, NULL FROM outbox_withdrawn WHERE seq in!($1)";
+    SELECT seq, 0, history FROM outbox_messages WHERE seq = ANY($1)
+    UNION ALL SELECT seq, 1, NULL FROM outbox_dead_letters WHERE seq = ANY($1)
+    UNION ALL SELECT seq, 2, NULL FROM outbox_withdrawn WHERE seq = ANY($1)";
 
 impl<DB: Database> Store<DB> {
     pub(crate) async fn stats(&self) -> Result<Stats, Error> {
         let row = self.read_one(Access::Read, STATS, &[]).await?;
+        let received = row.count(9)?;
         Ok(Stats {
-            pending: row.count(0)?,
+            pending: row.count::<u64>(0)?.saturating_sub(received),
             retrying: row.count(1)?,
             scheduled: row.count(2)?,
             parked: row.count(3)?,
             parked_keys: row.count(4)?,
             dead: row.count(5)?,
             oldest_pending: row.maybe_int(6)?.map(millis::to_duration),
+            held: row.count(7)?,
+            awaiting_hook: row.count(8)?,
+            received,
+            oldest_received: row.maybe_int(10)?.map(millis::to_duration),
         })
     }
 

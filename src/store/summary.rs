@@ -1,7 +1,7 @@
 //! Says what has failed and why, in a bounded number of rows.
 
 use super::backend::Access;
-use super::dead::matching;
+use super::dead::Matching;
 use super::row::Row;
 use super::{Database, Store};
 use crate::error::Error;
@@ -29,36 +29,38 @@ fn grouped(from: &str, table: &str, columns: &str) -> String {
 }
 
 const RETRYING: &str = "
-    FROM (SELECT hook_failures > 0 AS reason, exchange, routing_key, seq FROM outbox_messages
-          WHERE first_due_at IS NOT NULL ORDER BY first_due_at LIMIT 10000) AS oldest";
+    FROM (SELECT hook_attempts > 0 AS reason, exchange, routing_key, seq FROM outbox_messages
+          WHERE first_due_at IS NOT NULL ORDER BY lane, first_due_at LIMIT 10000) AS oldest";
 
 const PARKED: &str = "
     SELECT d.ordering_key,
            (SELECT count(*) FROM outbox_messages AS m
-            WHERE m.ordering_key = d.ordering_key AND m.seq > d.seq),
+            WHERE m.lane = d.lane AND m.ordering_key = d.ordering_key AND m.place = {in_line})
+           + (SELECT count(*) FROM outbox_messages AS m
+              WHERE m.lane = d.lane AND m.ordering_key = d.ordering_key AND m.place > 0),
            d.seq, d.id, d.reason, d.detail
     FROM (SELECT min(seq) AS seq FROM outbox_dead_letters
           WHERE ordering_key IS NOT NULL AND discarded_at IS NULL
-          GROUP BY ordering_key ORDER BY ordering_key LIMIT 1000) AS parking
+          GROUP BY lane, ordering_key ORDER BY lane, ordering_key LIMIT 1000) AS parking
     JOIN outbox_dead_letters AS d ON d.seq = parking.seq ORDER BY 2 DESC, 3 LIMIT 20";
 
 impl<DB: Database> Store<DB> {
     pub(crate) async fn summarize_dead(&self, filter: &Filter) -> Result<Vec<FailureGroup>, Error> {
-        let (from, params) = matching(filter, None);
-        let sql = grouped(&from, "outbox_dead_letters", "t.died_at, t.reason, t.detail");
-        let rows = self.read(Access::Read, &sql, &params).await?;
+        let matching = Matching::new(filter);
+        let sql = grouped(&matching.rows(), "outbox_dead_letters", "t.died_at, t.reason, t.detail");
+        let rows = self.read(Access::Read, &sql, &matching.params).await?;
         rows.iter().map(|row| row.group(row.reason(4)?, row.text(5)?)).collect()
     }
 
     pub(crate) async fn stuck(&self) -> Result<Stuck, Error> {
-        let sql = grouped(RETRYING, "outbox_messages", "t.lease_until, t.hook_failures, t.history");
+        let sql = grouped(RETRYING, "outbox_messages", "t.lease_until, t.hook_attempts, t.history");
         let retrying = |row: &Row<DB>| match History::decode(row.bytes(5)?).0.pop() {
             _ if row.flag(4)? => row.group(Reason::Other, "the confirm hook refuses it".into()),
             Some(failure) => Ok(FailureGroup {
                 failed_at: failure.at,
                 ..row.group(failure.reason, failure.detail)?
             }),
-            None => row.group(Reason::Other, "its confirm was overdue".into()),
+            None => row.group(Reason::Other, "it was put off with no attempt counted".into()),
         };
         let parked = |row: &Row<DB>| {
             Ok::<_, Error>(ParkedKey {
@@ -81,7 +83,7 @@ impl<DB: Database> Store<DB> {
 impl<DB: Database> Store<DB> {
     /// When the first letter that is not discarded died, and the time now.
     pub(crate) async fn first_death(&self) -> Result<[i64; 2], Error> {
-        let sql = "SELECT min(died_at), now!() FROM outbox_dead_letters WHERE discarded_at IS NULL";
+        let sql = "SELECT min(died_at), {now} FROM outbox_dead_letters WHERE discarded_at IS NULL";
         let row = self.read_one(Access::Page, sql, &[]).await?;
         Ok([row.int(0)?, row.int(1)?])
     }
@@ -94,8 +96,8 @@ impl<DB: Database> Store<DB> {
         steps: i64,
     ) -> Result<Vec<u64>, Error> {
         let sql = "SELECT (SELECT count(*) FROM outbox_dead_letters WHERE discarded_at IS NULL
-                           AND died_at >= starts.value AND died_at < starts.value + $2)
-                   FROM list!($1) AS starts ORDER BY starts.value";
+                           AND died_at >= given.value AND died_at < given.value + $2)
+                   FROM unnest($1) AS given (value) ORDER BY given.value";
         let starts: Vec<_> = (0..steps).map(|index| start + index * step).collect();
         let params = [super::Param::Ints(&starts), super::Param::Int(step)];
         self.read(Access::Page, sql, &params).await?.iter().map(|row| row.count(0)).collect()

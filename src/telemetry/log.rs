@@ -23,6 +23,8 @@ pub(crate) enum Topic {
     Disconnected,
     BrokerDown,
     Blocked,
+    Undeclared,
+    VirtualHost,
     Overdue,
     HeldBack,
     Paused,

@@ -36,6 +36,11 @@ define! {
     PARKED_KEYS "parked_keys" "Ordering keys that a dead letter has parked"
     DEAD "dead_letters" "Dead letters that have not been discarded"
     OLDEST "oldest_pending_seconds" "Since the oldest pending message first fell due, or 0"
+    HELD "held_messages" "Pending messages whose destination is held back"
+    AWAITING_HOOK "awaiting_hook_messages" "Confirmed messages that wait for the confirm hook"
+    RECEIVED "received_messages" "Messages that consumers have stored and not yet handled"
+    OLDEST_RECEIVED "oldest_received_seconds" "Since the oldest of those was stored, or 0"
+    MISCONFIGURED "misconfigured" "1 while the virtual host is wrong, or part of the topology is undeclared"
     IN_FLIGHT "in_flight_messages" "Messages that the relay has claimed and not settled"
     HELD_BACK "held_back_destinations" "Destinations that the relay holds back"
     BROKER "broker_state" "1 for the state of the relay's connection, and 0 for the others"
@@ -120,6 +125,15 @@ impl Meter {
         );
     }
 
+    /// Whether anything would record a gauge. The facade does not say, but its default recorder has
+    /// no size, unlike any that stores values.
+    pub(crate) fn has_recorder(&self) -> bool {
+        #[cfg(feature = "metrics")]
+        return metrics::with_recorder(|recorder| size_of_val(recorder) > 0);
+        #[cfg(not(feature = "metrics"))]
+        false
+    }
+
     pub(crate) fn table(&self, stats: &Stats) {
         for (metric, count) in [
             (PENDING, stats.pending),
@@ -128,10 +142,14 @@ impl Meter {
             (PARKED, stats.parked),
             (PARKED_KEYS, stats.parked_keys),
             (DEAD, stats.dead),
+            (HELD, stats.held),
+            (AWAITING_HOOK, stats.awaiting_hook),
+            (RECEIVED, stats.received),
         ] {
             self.set(metric, None, count as f64);
         }
         self.set(OLDEST, None, stats.oldest_pending.unwrap_or_default().as_secs_f64());
+        self.set(OLDEST_RECEIVED, None, stats.oldest_received.unwrap_or_default().as_secs_f64());
     }
 
     pub(crate) fn relay(&self, health: &Health) {
@@ -147,28 +165,19 @@ impl Meter {
         self.set(IN_FLIGHT, None, health.in_flight as f64);
         self.set(HELD_BACK, None, health.held_back.len() as f64);
         self.set(DATABASE_UP, None, health.database_error.is_none());
+        self.set(
+            MISCONFIGURED,
+            None,
+            health.wrong_virtual_host.is_some() || !health.undeclared.is_empty(),
+        );
         self.set(HOOK_UP, None, health.hook_error.is_none());
     }
 
     pub(crate) fn consumer(&self, health: &ConsumerHealth) {
-        let subscribed = health.broker == BrokerState::Connected;
+        let subscribed = matches!(health.broker, BrokerState::Connected);
         self.set(CONSUMER_UP, None, subscribed && health.database_error.is_none());
         self.set(CONSUMER_PAUSED, None, health.paused);
     }
-}
-
-/// Calls `read` again and again: after at least `every`, and seldom enough that it takes a fiftieth
-/// of the time. Without the feature, never.
-pub(crate) async fn keep_reading<F: Future<Output = ()>>(
-    every: Duration,
-    read: impl Fn() -> F,
-) -> std::convert::Infallible {
-    while cfg!(feature = "metrics") {
-        let began = tokio::time::Instant::now();
-        read().await;
-        tokio::time::sleep((began.elapsed() * 50).clamp(every, Duration::from_secs(60))).await;
-    }
-    std::future::pending().await
 }
 
 #[cfg(test)]

@@ -1,5 +1,8 @@
 //! Logs, metrics and traces. Without their features, metrics and traces do nothing.
 
+pub(crate) mod database;
+pub(crate) mod events;
+pub(crate) mod gauges;
 pub(crate) mod log;
 pub(crate) mod meter;
 #[cfg(feature = "opentelemetry")]
@@ -14,9 +17,9 @@ pub(crate) mod trace {
         std::convert::identity
     }
 
-    pub(crate) fn processing<F: Future>(_: &str, _: &Delivery, work: F) -> F {
+    pub(crate) fn processing<F: Future>(_: &str, _: &[Delivery], work: F) -> F {
         work
     }
 
-    pub(crate) fn failed(_: &crate::model::failure::Failure) {}
+    pub(crate) fn failed(_: crate::model::failure::Reason, _: &crate::error::HandlerError) {}
 }

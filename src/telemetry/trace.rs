@@ -12,9 +12,10 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tracing::{Instrument, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::message::{Message, text_of};
+use crate::error::HandlerError;
+use crate::message::Message;
 use crate::model::delivery::Delivery;
-use crate::model::failure::Failure;
+use crate::model::failure::Reason;
 
 const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 
@@ -71,15 +72,21 @@ pub(crate) fn creating() -> impl Fn(Message) -> Message {
     }
 }
 
-/// Runs `work` in a span that continues the message's trace, or else begins one.
+/// The context that `delivery` was created in.
+fn creation(delivery: &Delivery) -> Context {
+    let header = |name: &str| Some((name.to_owned(), delivery.header_text(name)?.to_owned()));
+    let headers: HashMap<_, _> = HEADERS.into_iter().filter_map(header).collect();
+    TraceContextPropagator::new().extract_with_context(&Context::new(), &headers)
+}
+
+/// Runs `work` in a span that continues the first message's trace, or else begins one. The span is
+/// linked to every message's.
 pub(crate) fn processing<F: Future>(
     queue: &str,
-    delivery: &Delivery,
+    deliveries: &[Delivery],
     work: F,
 ) -> impl Future<Output = F::Output> + use<F> {
-    let header = |name: &str| Some((name.to_owned(), text_of(delivery.header(name)?)?.to_owned()));
-    let headers: HashMap<_, _> = HEADERS.into_iter().filter_map(header).collect();
-    let created = TraceContextPropagator::new().extract_with_context(&Context::new(), &headers);
+    let (delivery, created) = (&deliveries[0], creation(&deliveries[0]));
     let destination = destination_name(delivery.exchange(), delivery.routing_key(), Some(queue));
     let span = messaging_span!(
         "process",
@@ -89,15 +96,22 @@ pub(crate) fn processing<F: Future>(
         messaging.destination.subscription.name = queue
     );
     let _ = span.set_parent(created.clone());
-    span.add_link(created.span().span_context().clone());
+    if !span.is_disabled() {
+        deliveries
+            .iter()
+            .for_each(|one| span.add_link(creation(one).span().span_context().clone()));
+    }
+    if deliveries.len() > 1 {
+        span.set_attribute("messaging.batch.message_count", deliveries.len() as i64);
+    }
     work.instrument(span).with_context(created)
 }
 
 /// Marks the span of [`processing`].
-pub(crate) fn failed(failure: &Failure) {
+pub(crate) fn failed(reason: Reason, error: &HandlerError) {
     let span = Span::current();
-    span.set_attribute("error.type", failure.reason.as_str());
-    span.set_status(Status::error(failure.detail.clone()));
+    span.set_attribute("error.type", reason.as_str());
+    span.set_status(Status::error(crate::util::text::clean(error)));
 }
 
 #[cfg(test)]

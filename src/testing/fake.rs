@@ -11,7 +11,6 @@ use crate::error::BoxError;
 use crate::message::{Destination, Message};
 use crate::model::failure::Reason;
 use crate::publisher::ReliablePublisher;
-use crate::relay::rehearsal;
 use crate::store::Database;
 
 /// What a [`FakeBroker`] does with one send.
@@ -69,7 +68,7 @@ impl FakeBroker {
     /// If cancelled, some messages stay claimed until their lease is over.
     pub async fn drain<DB: Database>(&self, publisher: &ReliablePublisher<DB>) -> Vec<Message> {
         let (mut taken, mut lost_in_a_row) = (Vec::new(), 0);
-        let drained = rehearsal::drain(publisher.context(), publisher.outlets(), |message| {
+        let drained = super::drain::drain(publisher, |message| {
             let reply = self.0.lock().get_mut(&message.destination).and_then(Iterator::next);
             lost_in_a_row = if reply == Some(Reply::LoseConfirm) { lost_in_a_row + 1 } else { 0 };
             assert!(lost_in_a_row < 100_000, "the outbox never empties: every confirm is lost");

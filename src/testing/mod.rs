@@ -22,6 +22,7 @@
 //! # Ok::<(), lapin_outbox::BoxError>(())
 //! ```
 
+mod drain;
 mod fake;
 
 pub use fake::{FakeBroker, Reply};
@@ -74,9 +75,9 @@ pub async fn assert_nothing_enqueued<DB: Database>(outbox: &Outbox<DB>) {
 /// What a consumer's handler would be given for `message`, so that a test can call it directly.
 pub fn delivery(message: &Message) -> Delivery {
     message.check_names().expect("no broker would deliver this message");
-    let properties = message.properties.clone().with_message_id(message.id().into());
+    let properties = message.wire_properties();
     let (routed, body) = (message.destination.clone(), message.body.clone());
-    Delivery::new(Received { routed, properties, body, unreadable: None })
+    Delivery::new(Received { routed, properties, body, redelivered: false, unreadable: None })
 }
 
 /// A first failure of `message`, so that a test can call a failure handler directly.

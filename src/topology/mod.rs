@@ -123,11 +123,6 @@ impl Topology {
         self.exchange(Exchange::fanout(name)).queue(queue)
     }
 
-    pub(crate) fn delivery_limit(&self, queue: &str) -> Option<u32> {
-        let queue = self.queues.iter().find(|one| one.declaration.name == queue)?;
-        crate::message::count_of(queue.declaration.arguments.get(DELIVERY_LIMIT)?)
-    }
-
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         let exchanges = self.exchanges.iter().map(|exchange| &exchange.declaration);
         let mut all = exchanges.chain(self.queues.iter().map(|queue| &queue.declaration));

@@ -1,5 +1,6 @@
 //! Small helpers that know nothing of messages.
 
+pub(crate) mod backoff;
 pub(crate) mod millis;
 pub(crate) mod task;
 pub(crate) mod text;

@@ -44,6 +44,11 @@ async fn bad_messages_are_refused_and_leave_the_transaction_usable<DB: TestDb>(w
         (expiring("315360000001"), BadExpiration("315360000001".into())),
         (ok().with_header("CC", "q"), NotAnArray("CC")),
         (ok().with_header("x-delay", 5000), DelayHeader),
+        (
+            // Fits exactly, but for the 28 bytes of the ordering key's header.
+            w.message("q", 1).with_header("h", "x".repeat(131_052 - 16)).with_ordering_key("k"),
+            PropertiesTooLarge { size: 131_052 + 28, limit: 131_052 },
+        ),
         (ok().with_delay(ms(1)).with_ordering_key("k"), DelayWithOrderingKey),
         (ok().with_delay(Duration::MAX), DelayTooLong),
         (ok().with_send_at(SystemTime::now() + Duration::from_secs(1 << 40)), DelayTooLong),
@@ -82,6 +87,7 @@ async fn messages_at_the_limits_are_delivered<DB: TestDb>(w: &World<DB>) {
         Message::new(&w.name, "empty", ""),
         Message::new(&w.name, "large", vec![7; 16 << 20]),
         w.message("q", 1).with_header("h", "x".repeat(131_052 - 16)),
+        w.message("q", 2).with_header("h", "x".repeat(131_052 - 16 - 28)).with_ordering_key("k"),
         w.message("'; DROP TABLE outbox_messages; --", "\"\\\n😀"),
     ];
     for longest in ["x".repeat(255), "é".repeat(127) + "x"] {
@@ -102,7 +108,11 @@ async fn messages_at_the_limits_are_delivered<DB: TestDb>(w: &World<DB>) {
             delivery.data == message.body()
                 && delivery.routing_key.as_str() == message.routing_key()
         );
-        assert_eq!(delivery.properties.headers(), message.properties().headers());
+        let expected = match message.ordering_key() {
+            Some(key) => message.clone().with_header("x-outbox-ordering-key", key),
+            None => message,
+        };
+        assert_eq!(delivery.properties.headers(), expected.properties().headers());
     }
 }
 
@@ -132,6 +142,18 @@ fn bad_broker_urls_are_refused_with_the_cause() {
         assert!(matches!(Broker::url(url), Err(ConfigError::BadUrl(_))), "{url}");
     }
     assert!(Broker::urls([""; 0]).is_err());
+}
+
+#[test]
+fn the_urls_of_a_cluster_must_name_one_virtual_host() {
+    let same = Broker::urls(["amqp://a", "amqp://b/", "amqp://c/%2f"]).unwrap();
+    assert_eq!(same.virtual_host(), Some("/"));
+    assert_eq!(
+        Broker::urls(["amqp://a/east", "amqp://b/east", "amqp://c/west"]).unwrap_err(),
+        ConfigError::VirtualHostsDiffer { first: "east".into(), other: "west".into() }
+    );
+    let custom = Broker::connect_with(|| async { Err("never called") });
+    assert_eq!(custom.virtual_host(), None);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use lapin::BasicProperties;
 use lapin_outbox::{
     Broker, BrokerState, Consumer, ConsumerBuilder, Delivery, Event, Filter, HandlerError, Message,
-    Outbox, Reason, ReliablePublisher, RetryPolicy,
+    Outbox, Reason, ReliablePublisher, RetryPolicy, async_handler,
 };
 use parking_lot::Mutex;
 use sqlx::pool::PoolOptions;
@@ -19,8 +19,13 @@ on_both!(
     #[ignore = "starts a broker"]
     consuming_resumes_after_the_broker_restarts,
     twenty_five_failures_outlast_a_quorum_queues_delivery_limit,
-    a_message_that_is_never_acked_goes_through_the_outbox_before_the_queue_drops_it,
-    while_the_database_is_down_messages_wait_unacked,
+    a_message_that_is_never_acked_is_stored_before_the_queue_drops_it,
+    a_batch_keeps_each_keys_order_and_charges_only_the_culprit,
+    another_producers_messages_are_ordered_by_a_key_taken_from_them,
+    a_handler_chooses_the_delay_of_its_retry,
+    one_handler_in_one_replica_keeps_the_queues_order_across_keys,
+    a_backlog_stays_in_the_broker_with_nothing_unacked,
+    while_the_database_is_down_messages_wait_in_the_queue,
     a_panic_a_hang_and_a_huge_error_are_recorded_clean_and_short,
     the_original_is_acked_only_once_its_copy_is_stored,
     copies_that_arrive_at_once_take_effect_once_and_so_does_what_they_enqueue,
@@ -138,16 +143,14 @@ async fn twenty_five_failures_outlast_a_quorum_queues_delivery_limit<DB: TestDb>
     assert_eq!((effects(w).await, consumer.health().retried), (vec![1], 50));
 }
 
-async fn a_message_that_is_never_acked_goes_through_the_outbox_before_the_queue_drops_it<
-    DB: TestDb,
->(
+async fn a_message_that_is_never_acked_is_stored_before_the_queue_drops_it<DB: TestDb>(
     w: &World<DB>,
 ) {
     w.quorum_queue("q").await;
     let publisher = w.start().await;
     w.enqueue([w.message("q", 1)]).await;
-    // Each of these ends in the middle of the handler, as a process that it crashes would.
-    for _ in 0..11 {
+    // Each of these ends in the middle of the handler, more often than the queue would deliver.
+    for _ in 0..22 {
         let builder = Consumer::builder(publisher.clone(), w.named("q"));
         let called = Arc::new(AtomicBool::new(false));
         let call = called.clone();
@@ -156,14 +159,13 @@ async fn a_message_that_is_never_acked_goes_through_the_outbox_before_the_queue_
             std::future::pending()
         });
         let consumer = consumer.await.unwrap();
-        until("it comes", async || called.load(SeqCst) || consumer.health().dead_lettered == 1)
-            .await;
-        consumer.shutdown(ms(100)).await.unwrap();
+        until("it comes", async || called.load(SeqCst)).await;
+        assert_eq!(consumer.shutdown(ms(300)).await.unwrap().cut_off, 1);
     }
-    assert_eq!(w.dead().await[0].reason, Reason::DeliveryLimit);
+    assert_eq!((w.stats().await.received, w.stats().await.dead), (1, 0));
 }
 
-async fn while_the_database_is_down_messages_wait_unacked<DB: TestDb>(w: &World<DB>) {
+async fn while_the_database_is_down_messages_wait_in_the_queue<DB: TestDb>(w: &World<DB>) {
     w.quorum_queue("q").await;
     w.enqueue(w.messages("q", 0..200)).await;
     w.cli("relay --until-empty").await.ok();
@@ -172,9 +174,9 @@ async fn while_the_database_is_down_messages_wait_unacked<DB: TestDb>(w: &World<
     w.sql("ALTER TABLE outbox_inbox RENAME TO away").await;
     let consumer = recording(w, Consumer::builder(publisher, w.named("q")), async |_| Ok(())).await;
     until("health says so", async || consumer.health().database_error.is_some()).await;
-    throughout(ms(3000), "it waits, on one connection", async || {
+    throughout(ms(3000), "it takes no delivery", async || {
         let health = consumer.health();
-        health.retried + health.dead_lettered == 0 && proxy.seen().connections == 2
+        health.retried + health.dead_lettered == 0 && proxy.seen().connections == 1
     })
     .await;
     w.sql("ALTER TABLE away RENAME TO outbox_inbox").await;
@@ -219,12 +221,15 @@ async fn a_panic_a_hang_and_a_huge_error_are_recorded_clean_and_short<DB: TestDb
 async fn the_original_is_acked_only_once_its_copy_is_stored<DB: TestDb>(w: &World<DB>) {
     w.queue("q").await;
     let builder = builder(w, "q").await;
-    w.enqueue([w.message("q", 1)]).await;
-    w.drained().await;
-    w.sql("ALTER TABLE outbox_dead_letters RENAME TO away").await;
     let consumer = builder.start_without_inbox(async |_| Err(HandlerError::permanent("no")));
     let consumer = consumer.await.unwrap();
-    until("it cannot store it", async || consumer.health().database_error.is_some()).await;
+    subscribed(&consumer).await;
+    w.sql("ALTER TABLE outbox_dead_letters RENAME TO away").await;
+    w.send(&w.name, "q", BasicProperties::default(), "1").await;
+    until("it cannot store it", async || {
+        consumer.health().in_flight == 1 && consumer.health().database_error.is_some()
+    })
+    .await;
     assert_eq!(consumer.shutdown(ms(300)).await.unwrap().cut_off, 1);
     until("it is back in the queue", async || w.depth("q").await == 1).await;
     assert_eq!(w.count("outbox_messages").await, 0);
@@ -447,4 +452,129 @@ fn on_sqlite_a_handler_that_publishes_is_told_to_enqueue() {
         until("it dies", async || consumer.health().dead_lettered == 1).await;
         assert!(w.dead().await[0].detail.contains("`enqueue` in the transaction"));
     });
+}
+
+/// Fills the queue with the numbers below `count`, in order. `key` gives each its ordering key.
+async fn fill<DB: TestDb>(w: &World<DB>, count: usize, key: impl Fn(usize) -> Option<String>) {
+    w.queue("q").await;
+    for n in 0..count {
+        let headers = key(n).map(|key| ("x-outbox-ordering-key".into(), text(&key)));
+        let headers = std::collections::BTreeMap::from_iter(headers).into();
+        let properties = BasicProperties::default().with_message_id(n.to_string().into());
+        w.send(&w.name, "q", properties.with_headers(headers), &n.to_string()).await;
+    }
+    until("the queue is full", async || w.depth("q").await == count).await;
+}
+
+/// A consumer with no publisher, which writes to `effects` in the order of its calls.
+async fn alone<DB: TestDb>(w: &World<DB>) -> ConsumerBuilder<DB> {
+    let turn = if DB::POSTGRES { "BIGSERIAL" } else { "INTEGER PRIMARY KEY" };
+    w.sql(format!("CREATE TABLE effects (turn {turn}, n BIGINT)")).await;
+    ConsumerBuilder::new(w.outbox.clone(), Broker::url(&w.url).unwrap(), w.named("q"))
+}
+
+async fn record<DB: TestDb>(
+    tx: &mut DB::Connection,
+    delivery: &Delivery,
+) -> Result<(), HandlerError> {
+    Ok(DB::run(tx, format!("INSERT INTO effects (n) VALUES ({})", delivery.json::<u32>()?)).await?)
+}
+
+/// Asserts that the effects with one remainder by `keys` ascend, and returns how many there are.
+async fn ascending<DB: TestDb>(w: &World<DB>, keys: i64) -> usize {
+    let effects = w.ints("SELECT n FROM effects ORDER BY turn").await;
+    for key in 0..keys {
+        assert!(effects.iter().filter(|n| *n % keys == key).is_sorted(), "{effects:?}");
+    }
+    effects.len()
+}
+
+async fn a_batch_keeps_each_keys_order_and_charges_only_the_culprit<DB: TestDb>(w: &World<DB>) {
+    fill(w, 600, |n| Some((n % 10).to_string())).await;
+    let largest = Arc::new(AtomicUsize::new(0));
+    let (builder, sizes) = (alone(w).await.batch_size(50), largest.clone());
+    let consumer = builder.retry_policy(quick_retries(2)).start_batch(move |tx, deliveries| {
+        sizes.fetch_max(deliveries.len(), SeqCst);
+        Box::pin(async move {
+            for delivery in deliveries {
+                record::<DB>(tx, delivery).await?;
+                assert_eq!(delivery.attempt() > 1, delivery.last_failure().is_some());
+                if delivery.id() == Some("303") || delivery.attempt() > 1 {
+                    return Err("the culprit".into());
+                }
+            }
+            Ok(())
+        })
+    });
+    let consumer = consumer.await.unwrap();
+    until("all else is done", async || {
+        (consumer.health().handled, consumer.health().dead_lettered) == (570, 1)
+    })
+    .await;
+    assert_eq!((ascending(w, 10).await, consumer.health().retried), (570, 1));
+    assert_eq!((w.dead().await[0].message.id(), w.stats().await.received), ("303", 29));
+    assert!((2..=50).contains(&largest.load(SeqCst)));
+}
+
+async fn another_producers_messages_are_ordered_by_a_key_taken_from_them<DB: TestDb>(
+    w: &World<DB>,
+) {
+    fill(w, 201, |_| None).await;
+    let builder = alone(w).await.retry_policy(quick_retries(2)).ordering_key_from(|delivery| {
+        let number = delivery.json::<usize>().unwrap();
+        assert!(number < 200, "no key");
+        // Empty, short, and far longer than a stored key.
+        Some("k".repeat(number % 3 * 200))
+    });
+    let consumer = builder.start(|tx, delivery| {
+        Box::pin(async move {
+            if delivery.attempt() == 1 && delivery.json::<u32>()? % 7 == 0 {
+                return Err("later".into());
+            }
+            assert!(delivery.ordering_key().is_some() && delivery.reference().is_none());
+            record::<DB>(tx, delivery).await
+        })
+    });
+    let consumer = consumer.await.unwrap();
+    until_handled(&consumer, 200).await;
+    assert_eq!(ascending(w, 3).await, 200);
+    assert!(w.dead().await[0].detail.contains("`ordering_key_from` panicked: no key"));
+}
+
+async fn a_handler_chooses_the_delay_of_its_retry<DB: TestDb>(w: &World<DB>) {
+    fill(w, 1, |_| None).await;
+    let builder =
+        alone(w).await.retry_policy(RetryPolicy::ladder([PATIENCE * 99]).with_max_attempts(3));
+    let consumer =
+        builder.start(|_, _| Box::pin(async { Err(HandlerError::retry_after(ms(1), "busy")) }));
+    let consumer = consumer.await.unwrap();
+    until("its attempts are spent", async || consumer.health().dead_lettered == 1).await;
+    assert_eq!(w.dead().await[0].attempts, 3);
+}
+
+async fn one_handler_in_one_replica_keeps_the_queues_order_across_keys<DB: TestDb>(w: &World<DB>) {
+    fill(w, 700, |n| (n % 3 > 0).then(|| (n * 7 % 40).to_string())).await;
+    let consumer = alone(w).await.concurrency(1).start(async_handler(record::<DB>)).await.unwrap();
+    until_handled(&consumer, 700).await;
+    assert_eq!(ascending(w, 1).await, 700);
+}
+
+async fn a_backlog_stays_in_the_broker_with_nothing_unacked<DB: TestDb>(w: &World<DB>) {
+    fill(w, 8000, |_| None).await;
+    let (open, gate) = tokio::sync::watch::channel(false);
+    let consumer = alone(w).await.start_batch(move |_, _| {
+        let is_open = *gate.borrow();
+        Box::pin(tokio::time::sleep(ms(if is_open { 0 } else { 100 })).map(move |()| {
+            if is_open { Ok(()) } else { Err(HandlerError::retry_after(ms(0), "closed")) }
+        }))
+    });
+    let consumer = consumer.await.unwrap();
+    let is_resting = async || {
+        let (stored, queued) = (w.stats().await.received as usize, w.depth("q").await);
+        stored > 0 && stored + queued == 8000 && queued > 3000
+    };
+    until("the reader rests", is_resting).await;
+    throughout(ms(500), "it takes no more", async || w.depth("q").await > 3000).await;
+    open.send_replace(true);
+    until_handled(&consumer, 8000).await;
 }

@@ -8,7 +8,10 @@ use lapin_outbox::{Filter, Message, Outcome};
 
 use crate::support::*;
 
-on_both!(every_field_type_survives_retry_dead_letter_and_replay);
+on_both!(
+    every_field_type_survives_retry_dead_letter_and_replay,
+    the_ordering_key_goes_out_as_a_header_unless_the_frame_has_no_room,
+);
 
 async fn every_field_type_survives_retry_dead_letter_and_replay<DB: TestDb>(w: &World<DB>) {
     let bytes = [0xff, 0, 0xc3, 0x28];
@@ -71,4 +74,26 @@ async fn every_field_type_survives_retry_dead_letter_and_replay<DB: TestDb>(w: &
     until("both are there", async || w.depth("q").await == 2).await;
     let [replayed, direct] = &w.take("q").await[..] else { panic!() };
     assert_eq!((&replayed.properties, &replayed.data), (&direct.properties, &direct.data));
+}
+
+async fn the_ordering_key_goes_out_as_a_header_unless_the_frame_has_no_room<DB: TestDb>(
+    w: &World<DB>,
+) {
+    w.queue("q").await;
+    // The frame's overhead is 20 bytes, and the other properties take 16.
+    let fills_the_frame = "x".repeat(8192 - 20 - 16);
+    w.enqueue([
+        w.message("q", 1).with_ordering_key("k"),
+        w.message("q", 2).with_ordering_key("k").with_header("h", fills_the_frame),
+        w.message("q", 3),
+    ])
+    .await;
+    let _publisher = connected(w.builder_at(&format!("{}?frame_max=8192", w.url))).await;
+    w.drained().await;
+    let mut arrived = w.take("q").await;
+    arrived.sort_by_key(id_of);
+    let keys = arrived.iter().map(|delivery| {
+        delivery.properties.headers().as_ref()?.inner().get("x-outbox-ordering-key").cloned()
+    });
+    assert_eq!(Vec::from_iter(keys), [Some(AMQPValue::LongString("k".into())), None, None]);
 }

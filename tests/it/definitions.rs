@@ -31,6 +31,13 @@ fn binding(source: &str, queue: &str, key: &str) -> Value {
 }
 
 #[tokio::test]
+async fn the_replay_exchange_needs_no_alternate_exchange() {
+    let exchanges =
+        ["lapin-outbox.replay", "other"].map(|name| exchange(name, "headers", json!({})));
+    assert_eq!(findings(&json!({"exchanges": exchanges})).await, ["no-alternate-exchange:other"]);
+}
+
+#[tokio::test]
 async fn each_way_to_lose_a_message_is_found() {
     let to = |exchange: &str| json!({"x-dead-letter-exchange": exchange});
     let file = json!({

@@ -38,7 +38,7 @@ async fn four_replicas_can_migrate_at_once<DB: TestDb>(w: &World<DB>) {
         let replicas = replicas.into_iter().map(|outbox| outbox.with_name(&name).unwrap());
         let migrations = replicas.map(|outbox| tokio::spawn(async move { outbox.migrate().await }));
         join_all(migrations).await.into_iter().for_each(|outcome| outcome.unwrap().unwrap());
-        assert_eq!(w.count(&format!("{name}_schema")).await, 1);
+        assert_eq!(w.count(&format!("{name}_schema")).await, 2);
     }
 }
 
@@ -66,9 +66,9 @@ async fn a_newer_schema_is_refused_only_if_it_says_so<DB: TestDb>(w: &World<DB>)
     for error in [migrating, w.other_builder_at(&w.url).await.start().await.unwrap_err()] {
         assert!(matches!(
             error,
-            Error::SchemaTooNew { found: 9, oldest_compatible: 8, known: 1, .. }
+            Error::SchemaTooNew { found: 9, oldest_compatible: 8, known: 2, .. }
         ));
-        assert!(error.to_string().contains("version 9") && error.to_string().contains("version 1"));
+        assert!(error.to_string().contains("version 9") && error.to_string().contains("version 2"));
     }
 }
 

@@ -57,11 +57,20 @@ pub struct Target {
 #[derive(Subcommand)]
 pub enum Command {
     /// Create or upgrade the tables, and a missing SQLite file
-    #[command(after_help = examples!("migrate --database-url sqlite:outbox.db", "migrate --database-url postgres:// --print > outbox.sql"))]
+    #[command(after_help = examples!("migrate --database-url sqlite:outbox.db", "migrate --database-url postgres:// --print > outbox.sql", "migrate --database-url postgres:// --print --from 1 > upgrade.sql"))]
     Migrate {
         /// Print the SQL for another migration tool instead; the URL only chooses the dialect
         #[arg(long)]
         print: bool,
+        /// With --print: the schema version that the database has, if it has the tables already
+        #[arg(
+            long,
+            value_name = "VERSION",
+            requires = "print",
+            default_value_t = 0,
+            hide_default_value = true
+        )]
+        from: u32,
     },
     /// Store messages from JSON Lines, all or nothing
     #[command(after_help = crate::line::HELP)]
@@ -79,6 +88,15 @@ pub enum Command {
     /// Count what is pending and dead, and say what is retrying or parked and why
     #[command(after_help = examples!("status", "status --json | jq .pending"))]
     Status,
+    /// Print the settings that all processes share, or change one
+    #[command(after_help = examples!("set", "set keep-sent 7d", "set confirm-hook off", "set vhost /"))]
+    Set {
+        /// The setting to change
+        #[arg(requires = "value")]
+        setting: Option<crate::set::Name>,
+        /// For keep-sent, a duration or off; for vhost, a name; for confirm-hook, on or off
+        value: Option<String>,
+    },
     /// See, replay and clear dead letters
     #[command(subcommand, after_help = examples!("dead summary", "dead replay --reason unroutable --dry-run"))]
     Dead(DeadCommand),
@@ -100,7 +118,7 @@ pub enum Command {
         /// Exit once it is empty, or at the first error; otherwise run until SIGINT or SIGTERM
         #[arg(long)]
         until_empty: bool,
-        /// The most messages to hold in memory at once
+        /// The most messages to leave unacked at once
         #[arg(long, value_name = "N", default_value_t = 500, value_parser = clap::value_parser!(u16).range(1..))]
         prefetch: u16,
     },
@@ -213,12 +231,15 @@ pub struct Selection {
     /// The one letter with this sequence number, since ids need not be unique
     #[arg(long, value_name = "N")]
     sequence: Option<i64>,
-    /// Letters addressed to this exchange
+    /// Letters addressed to this exchange, or first published to it
     #[arg(long)]
     exchange: Option<String>,
     /// Letters with exactly this routing key
     #[arg(long, value_name = "KEY")]
     routing_key: Option<String>,
+    /// Letters that died in this queue, or in its consumer
+    #[arg(long)]
+    queue: Option<String>,
     /// Letters that died for this reason
     #[arg(long, value_parser = reasons())]
     reason: Option<Reason>,
@@ -232,7 +253,7 @@ pub struct Selection {
     #[arg(long)]
     discarded: bool,
     /// Every letter; discarded ones only for purge, or with --discarded
-    #[arg(long, conflicts_with_all = ["id", "sequence", "exchange", "routing_key", "reason", "since", "until"])]
+    #[arg(long, conflicts_with_all = ["id", "sequence", "exchange", "routing_key", "queue", "reason", "since", "until"])]
     all: bool,
 }
 
@@ -243,6 +264,7 @@ impl Selection {
         let filter = self.sequence.into_iter().fold(filter, Filter::sequence);
         let filter = self.exchange.into_iter().fold(filter, Filter::exchange);
         let filter = self.routing_key.into_iter().fold(filter, Filter::routing_key);
+        let filter = self.queue.into_iter().fold(filter, Filter::queue);
         let filter = self.reason.into_iter().fold(filter, Filter::reason);
         let filter = self.since.into_iter().fold(filter, Filter::since);
         self.until.into_iter().fold(filter, Filter::until)

@@ -133,6 +133,7 @@ fn object(letter: &DeadLetter) -> Value {
         "sequence": letter.sequence,
         "exchange": message.exchange(),
         "routing_key": message.routing_key(),
+        "published_to": letter.published_to,
         "ordering_key": message.ordering_key(),
         "reason": letter.reason,
         "detail": letter.detail,

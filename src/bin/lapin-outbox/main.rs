@@ -11,6 +11,7 @@ mod line;
 mod open;
 mod output;
 mod relay;
+mod set;
 mod signal;
 mod status;
 mod topology;
@@ -68,8 +69,10 @@ async fn dispatch(cli: Cli) -> Result<ExitCode> {
 async fn run<DB: Database>(outbox: Outbox<DB>, cli: Cli, out: Output) -> Result<ExitCode> {
     let outbox = outbox.with_name(&cli.target.name).map_err(WrongCall::new)?;
     match cli.command {
-        Command::Migrate { print: true } => write!(stdout(), "{}", outbox.migration_sql())?,
-        Command::Migrate { print: false } => {
+        Command::Migrate { print: true, from } => {
+            write!(stdout(), "{}", outbox.migration_sql_from(from))?
+        }
+        Command::Migrate { print: false, .. } => {
             outbox.migrate().await?;
             let name = outbox.name();
             out.say(format!("the schema of {name} is up to date"), json!({"migrated": name}))?;
@@ -80,6 +83,7 @@ async fn run<DB: Database>(outbox: Outbox<DB>, cli: Cli, out: Output) -> Result<
         Command::Relay(args) => {
             return relay::run(outbox, open::broker(&cli.target)?, args, out).await;
         }
+        Command::Set { setting, value } => set::run(&outbox, setting.zip(value), out).await?,
         Command::Status => status::run(&outbox, out).await?,
         Command::Dead(command) => dead::run(outbox.dead_letters(), command, out).await?,
         Command::Cancel { id } => cancel(&outbox, &id, out).await?,

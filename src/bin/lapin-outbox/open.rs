@@ -44,7 +44,7 @@ pub async fn outbox(cli: &Cli) -> Result<AnyOutbox> {
 
 async fn postgres(url: &str, command: &Command) -> Result<AnyOutbox> {
     let options = database_url::postgres(url)?;
-    if !matches!(command, Command::Migrate { print: true }) {
+    if !matches!(command, Command::Migrate { print: true, .. }) {
         // A pool would retry for half a minute, and then hide the cause.
         let connect = tokio::time::timeout(std::time::Duration::from_secs(30), options.connect());
         let place = format!("cannot connect to {}:{}", options.get_host(), options.get_port());

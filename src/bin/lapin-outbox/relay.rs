@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use futures_util::future::OptionFuture;
 use lapin_outbox::{Broker, Database, Outbox, ReliablePublisher, RetryPolicy};
 
@@ -28,12 +28,19 @@ pub async fn run<DB: Database>(
     let publisher =
         builder.retry_policy(policy.with_max_attempts(args.max_attempts)).start().await?;
     exporter.into_iter().for_each(|exporter| exporter.serve(publisher.clone()));
-    let settled = || publisher.health().confirmed + publisher.health().dead_lettered;
+    let settled = || {
+        let health = publisher.health();
+        health.confirmed + health.dead_lettered
+    };
     let emptied = async {
         following(progress(None, "{human_pos} settled"), settled, until_empty(&publisher)).await
     };
     let parked = tokio::select! {
         () = interrupted => None,
+        why = wrong_virtual_host(&publisher) => {
+            publisher.shutdown(SHUTDOWN).await?;
+            bail!(why)
+        }
         parked = emptied, if args.until_empty => Some(parked),
     };
     let report = publisher.shutdown(SHUTDOWN).await?;
@@ -51,6 +58,16 @@ pub async fn run<DB: Database>(
     Ok(ExitCode::from(code))
 }
 
+/// Ends if the outbox turns out to serve another virtual host, which no waiting would mend.
+async fn wrong_virtual_host<DB: Database>(publisher: &ReliablePublisher<DB>) -> String {
+    loop {
+        if let Some(why) = publisher.health().wrong_virtual_host {
+            return why;
+        }
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}
+
 /// Returns how many messages are parked.
 async fn until_empty<DB: Database>(publisher: &ReliablePublisher<DB>) -> u64 {
     loop {
@@ -59,7 +76,11 @@ async fn until_empty<DB: Database>(publisher: &ReliablePublisher<DB>) -> u64 {
         // reports, and outlasts, a database that does not answer.
         if publisher.health().in_flight == 0
             && let Ok(stats) = publisher.outbox().stats().await
-            && stats.pending <= stats.scheduled + stats.parked
+            && let Ok(settings) = publisher.outbox().settings().await
+            && stats.pending
+                <= stats.scheduled
+                    + stats.parked
+                    + stats.awaiting_hook * u64::from(settings.confirm_hook)
         {
             return stats.parked;
         }

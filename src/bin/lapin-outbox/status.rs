@@ -20,11 +20,19 @@ pub async fn run<DB: Database>(outbox: &Outbox<DB>, out: Output) -> Result<()> {
         ("  retrying", stats.retrying.to_string()),
         ("  scheduled", stats.scheduled.to_string()),
         ("  parked", stats.parked.to_string()),
+        ("  held back", stats.held.to_string()),
+        ("  awaiting the hook", stats.awaiting_hook.to_string()),
         ("oldest pending", stats.oldest_pending.map_or("-".into(), |age| seconds(age).to_string())),
+        ("received", stats.received.to_string()),
         ("dead", stats.dead.to_string()),
         ("parked keys", stats.parked_keys.to_string()),
     ];
     table(rows.map(|(name, value)| [name.to_owned(), value]))?;
+    if stats.awaiting_hook > 0 {
+        let advice = "they have arrived, and wait for a relay with the confirm hook; if no service has one \
+                      any more, run `lapin-outbox set confirm-hook off`";
+        writeln!(io::stdout(), "\nawaiting the hook: {advice}")?;
+    }
     if !stuck.retrying.is_empty() {
         writeln!(io::stdout())?;
         groups("RETRYING", &stuck.retrying)?;
@@ -51,6 +59,10 @@ fn object(stats: &Stats, stuck: &Stuck) -> Value {
         "retrying": stats.retrying,
         "scheduled": stats.scheduled,
         "parked": stats.parked,
+        "held": stats.held,
+        "awaiting_hook": stats.awaiting_hook,
+        "received": stats.received,
+        "oldest_received_seconds": stats.oldest_received.map(|age| age.as_secs_f64()),
         "parked_keys": stats.parked_keys,
         "dead": stats.dead,
         "oldest_pending_seconds": stats.oldest_pending.map(|age| age.as_secs_f64()),

@@ -6,7 +6,6 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use lapin_outbox::definitions::{Definitions, Finding};
-use lapin_outbox::lapin::uri::AMQPUri;
 use serde_json::json;
 
 use crate::args::{Target, TopologyCommand};
@@ -35,11 +34,8 @@ fn read(file: &Path) -> Result<Definitions> {
 
 async fn apply(definitions: &Definitions, target: &Target, out: Output) -> Result<ExitCode> {
     let broker = crate::open::broker(target)?;
-    let url = target.amqp_url.iter().flat_map(|urls| urls.split_whitespace()).next();
-    let vhost = url.and_then(|url| url.parse::<AMQPUri>().ok()).context("bad broker URL")?.vhost;
-    // As for `Broker::url`, a trailing slash names the default virtual host.
-    let vhost = if vhost.is_empty() { "/".to_owned() } else { vhost };
-    let (topology, left_out) = (definitions.topology(&vhost)?, definitions.left_out(&vhost));
+    let vhost = broker.virtual_host().context("the broker has no URL")?;
+    let (topology, left_out) = (definitions.topology(vhost)?, definitions.left_out(vhost));
     let listed = left_out.join(", ");
     ensure!(
         !topology.is_empty() || left_out.is_empty(),

@@ -7,6 +7,7 @@ use lapin::Acker;
 use lapin::options::BasicAckOptions;
 use parking_lot::Mutex;
 
+use crate::broker::byte_budget::HeldBytes;
 use crate::broker::connect::answer;
 
 /// The delivery tags on one channel that have not been acked.
@@ -15,9 +16,9 @@ pub(super) struct Unacked(Arc<Mutex<BTreeSet<u64>>>);
 
 impl Unacked {
     /// Records a delivery, and returns the means to ack it.
-    pub(super) fn add(&self, delivery_tag: u64, acker: Acker) -> Ack {
+    pub(super) fn add(&self, delivery_tag: u64, acker: Acker, held: HeldBytes) -> Ack {
         self.0.lock().insert(delivery_tag);
-        Ack { acker, delivery_tag, unacked: self.clone() }
+        Ack { acker, delivery_tag, unacked: self.clone(), _held: held }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -26,10 +27,13 @@ impl Unacked {
 }
 
 /// Acks one delivery. An ack that fails loses nothing: the broker delivers the message again.
+///
+/// The body counts against `Feed::prefetch_bytes` until this is used or dropped.
 pub(crate) struct Ack {
     acker: Acker,
     delivery_tag: u64,
     unacked: Unacked,
+    _held: HeldBytes,
 }
 
 impl Ack {

@@ -16,12 +16,13 @@ pub(crate) use ack::Ack;
 use ack::Unacked;
 use futures_util::StreamExt;
 use lapin::options::QueueDeclareOptions;
-use lapin::{Channel, ErrorKind};
-pub(crate) use subscriber::{Feed, SubscribeOptions, Subscriber};
+use lapin::{Channel, Connection, ErrorKind};
+pub(crate) use subscriber::{Feed, NOT_ALONE, SubscribeOptions, Subscriber};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
-use super::connect::{Connected, answer};
+use super::Broker;
+use super::connect::{Connected, answer, connect};
 use super::stream_offset::last_chunk;
 pub(crate) use super::stream_offset::{StreamOffset, offset_of};
 use crate::message::Destination;
@@ -54,6 +55,7 @@ impl From<End> for String {
 
 /// One consumer of one queue, on a connection of its own.
 pub(crate) struct Subscription {
+    broker: Broker,
     queue: String,
     prefetch: u16,
     is_stream: bool,
@@ -65,6 +67,8 @@ pub(crate) struct Subscription {
     arrived: VecDeque<(Received, Ack)>,
     /// What `next` returns once `arrived` is empty.
     end: Option<End>,
+    /// Whether the consumer's cancel has been sent, and its last deliveries have yet to be read.
+    pausing: bool,
     unacked: Unacked,
     /// While taking one message at a time, how many more to take before the full prefetch is safe
     /// again. See `Subscriber::isolate_next`.
@@ -90,7 +94,9 @@ impl Subscription {
         let prefetch = if isolating { 1 } else { feed.prefetch };
         let channel = connected.connection.create_channel().await?;
         channel.basic_qos(prefetch, Default::default()).await?;
+        connected.budget.limit(channel.id(), feed.prefetch_bytes);
         Ok(Self {
+            broker: feed.broker.clone(),
             queue: feed.queue.clone(),
             prefetch,
             is_stream,
@@ -98,6 +104,7 @@ impl Subscription {
             consumer: None,
             arrived: VecDeque::new(),
             end: Some(End::Paused),
+            pausing: false,
             unacked: Unacked::default(),
             isolating: isolating.then_some(feed.prefetch),
             met_unreadable: false,
@@ -123,19 +130,23 @@ impl Subscription {
                 return Err(end.clone());
             } else if self.isolating == Some(0) {
                 self.close("past the unreadable message; subscribing again".to_owned());
-            } else if !self.receive().await {
-                self.cancelled_by_broker = true;
-                self.close("the broker cancelled the subscription".to_owned());
+            } else {
+                self.receive().await;
             }
         }
     }
 
-    /// Waits for a delivery, which goes to `arrived`, or for an error, which sets `end`. Returns
-    /// false if the consumer has been cancelled instead.
-    async fn receive(&mut self) -> bool {
-        let Some(consumer) = &mut self.consumer else { return false };
+    /// Waits for a delivery, which goes to `arrived`, or for the consumer's end, which sets `end`.
+    async fn receive(&mut self) {
+        let Some(consumer) = &mut self.consumer else { return };
         match consumer.next().await {
-            None => return false,
+            None if self.pausing => {
+                (self.consumer, self.end, self.pausing) = (None, Some(End::Paused), false);
+            }
+            None => {
+                self.cancelled_by_broker = true;
+                self.close("the broker cancelled the subscription".to_owned());
+            }
             Some(Err(error)) => {
                 self.met_unreadable = matches!(error.kind(), ErrorKind::ParsingError(_));
                 self.close(if self.met_unreadable {
@@ -150,6 +161,7 @@ impl Subscription {
                     self.next_offset = Some(offset.saturating_add(1));
                 }
                 let tag = delivery.delivery_tag;
+                let held = self.connected.budget.hold(delivery.data.len());
                 let received = Received {
                     routed: Destination::new(
                         delivery.exchange.as_str(),
@@ -157,54 +169,64 @@ impl Subscription {
                     ),
                     properties: delivery.properties,
                     body: delivery.data.into(),
+                    redelivered: delivery.redelivered,
                     unreadable: self.connected.replaced.take(self.channel.id(), tag),
                 };
-                self.arrived.push_back((received, self.unacked.add(tag, delivery.acker)));
+                self.arrived.push_back((received, self.unacked.add(tag, delivery.acker, held)));
             }
         }
-        true
     }
 
     fn close(&mut self, why: String) {
+        self.connected.budget.discard_deliveries();
         (self.consumer, self.end) = (None, Some(End::Closed(why)));
     }
 
     /// Stops the deliveries. [`next`](Self::next) then yields those that were already on their way,
     /// and after them [`End::Paused`], or [`End::Closed`] if pausing failed.
     ///
+    /// If those deliveries exceed `Feed::prefetch_bytes`, this returns before they have all been
+    /// read. So go on calling `next`, and using or dropping each [`Ack`], until the end comes.
+    ///
     /// Send no acks while this runs. If this future is dropped, end the subscription.
-    #[allow(dead_code)] // Temporary: for the reader.
     pub(crate) async fn pause(&mut self) {
-        // A quorum queue requeues what it has sent but the channel has not yet passed on when the
-        // cancel arrives. So first let the prefetch fill up, or the queue fall quiet.
-        let deadline = Instant::now() + LONGEST_WAIT_FOR_QUIET;
-        while self.unacked.count() < self.prefetch.into()
-            && Instant::now() < deadline
-            && let Ok(receiving) = timeout(QUIET, self.receive()).await
-        {
-            if !receiving && self.end.is_none() {
-                self.cancelled_by_broker = true;
-                self.close("the broker cancelled the subscription".to_owned());
-            }
-            if self.end.is_some() {
-                return;
-            }
+        if self.pausing {
+            return;
         }
+        // A quorum queue requeues what it has sent but the channel has not yet passed on when the
+        // cancel arrives. So first let the prefetch fill up, or the queue fall quiet. A stall
+        // counts as quiet: the broker fills the prefetch whether or not the socket is read.
+        let deadline = Instant::now() + LONGEST_WAIT_FOR_QUIET;
+        while self.end.is_none()
+            && self.unacked.count() < self.prefetch.into()
+            && Instant::now() < deadline
+            && timeout(QUIET, self.receive()).await.is_ok()
+        {}
         let Some(consumer) = &self.consumer else { return };
-        if let Err(why) =
-            answer(self.channel.basic_cancel(consumer.tag(), Default::default())).await
-        {
+        self.pausing = true;
+        let cancelled = tokio::select! {
+            // The first poll queues the cancel, which must go out even during a stall.
+            biased;
+            cancelled = answer(self.channel.basic_cancel(consumer.tag(), Default::default())) => cancelled,
+            // The reply is behind deliveries. When it comes, lapin ends the consumer, as `next` sees.
+            () = self.connected.budget.until_stalled() => return,
+        };
+        if let Err(why) = cancelled {
             return self.close(why);
         }
-        while self.receive().await {}
-        self.consumer = None;
-        self.end.get_or_insert(End::Paused);
+        while self.end.is_none() {
+            self.receive().await;
+        }
     }
 
     /// Starts the deliveries again after a pause. A stream goes on from `stream_offset`, or by
     /// default from where it was paused. Other queues ignore `stream_offset`.
+    ///
+    /// Fails with [`End::Paused`], and changes nothing, while the pause still has deliveries to
+    /// read. Call this again once [`next`](Self::next) has returned [`End::Paused`].
     pub(crate) async fn resume(&mut self, stream_offset: Option<StreamOffset>) -> Result<(), End> {
         match &self.end {
+            None if self.pausing => return Err(End::Paused),
             None => return Ok(()),
             Some(End::Paused) => {}
             Some(closed) => return Err(closed.clone()),
@@ -227,26 +249,37 @@ impl Subscription {
     /// For a stream this is a lower bound, and is 0 once the last chunk has begun to arrive. As with
     /// any queue, the end has come when the depth is 0, all is acked, and nothing more arrives.
     pub(crate) async fn depth(&self) -> Result<u32, String> {
+        tokio::select! {
+            biased;
+            () = self.connected.budget.until_stalled() => {}
+            depth = self.ask_depth(&self.connected.connection, &self.channel) => return depth,
+        }
+        // The reply would wait behind deliveries, so ask on another connection.
+        let other = connect(&self.broker, 0).await?;
+        let channel = answer(other.connection.create_channel()).await?;
+        let depth = self.ask_depth(&other.connection, &channel).await;
+        other.close().await;
+        depth
+    }
+
+    async fn ask_depth(&self, connection: &Connection, channel: &Channel) -> Result<u32, String> {
         if self.is_stream {
             let Some(next_offset) = self.next_offset else { return Ok(0) };
-            let last = answer(last_chunk(&self.connected.connection, &self.queue)).await?;
+            let last = answer(last_chunk(connection, &self.queue)).await?;
             let left = last.map_or(0, |last| last.saturating_add(1).saturating_sub(next_offset));
             return Ok(left.max(0).try_into().unwrap_or(u32::MAX));
         }
         let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-        let queue =
-            self.channel.queue_declare(self.queue.as_str().into(), passive, Default::default());
+        let queue = channel.queue_declare(self.queue.as_str().into(), passive, Default::default());
         Ok(answer(queue).await?.message_count())
     }
 
     /// Whether the queue is a stream. If so, [`offset_of`] gives each delivery's offset.
-    #[allow(dead_code)] // Temporary: for the reader.
     pub(crate) fn is_stream(&self) -> bool {
         self.is_stream
     }
 
     /// The virtual host that the queue is in.
-    #[allow(dead_code)] // Temporary: for the reader.
     pub(crate) fn virtual_host(&self) -> String {
         self.connected.virtual_host()
     }

@@ -24,6 +24,12 @@ use crate::topology::Topology;
 /// How long one attempt waits for other consumers to leave. Enough for a clean handover; after that
 /// the error tells health what the wait is for.
 const HANDOVER: Duration = Duration::from_secs(1);
+/// Twice RabbitMQ's default limit on a message, so that the next message can arrive while the
+/// largest is being handled.
+const DEFAULT_PREFETCH_BYTES: usize = 32 << 20;
+
+/// Part of the error of a subscriber that must be alone, and is not yet.
+pub(crate) const NOT_ALONE: &str = "waiting until it has no other consumer";
 
 /// What to subscribe to.
 #[derive(Clone, Debug)]
@@ -32,11 +38,20 @@ pub(crate) struct Feed {
     pub(crate) topology: Arc<Topology>,
     pub(crate) queue: String,
     pub(crate) prefetch: u16,
+    /// No further delivery is read while the bodies whose [`Ack`](super::Ack) is neither used nor
+    /// dropped exceed this. One message can go over. Has no effect with [`Broker::connect_with`].
+    pub(crate) prefetch_bytes: usize,
 }
 
 impl Feed {
     pub(crate) fn new(broker: Broker, queue: String, prefetch: u16) -> Self {
-        Self { broker, topology: Arc::default(), queue, prefetch }
+        Self {
+            broker,
+            topology: Arc::default(),
+            queue,
+            prefetch,
+            prefetch_bytes: DEFAULT_PREFETCH_BYTES,
+        }
     }
 
     pub(crate) fn subscriber(&self) -> Result<Subscriber, ConfigError> {
@@ -83,6 +98,11 @@ pub(crate) struct Ended {
 }
 
 impl Subscriber {
+    /// For the next subscription.
+    pub(crate) fn set_prefetch(&mut self, prefetch: u16) {
+        self.feed.prefetch = prefetch;
+    }
+
     /// One attempt, after a wait that grows while attempts fail. The error is fit for logs and
     /// health.
     pub(crate) async fn subscribe(
@@ -111,9 +131,13 @@ impl Subscriber {
         let is_stream = !known_not_stream && answer(is_stream(connection, queue)).await?;
         if options.alone && !is_stream {
             let consumers = wait_for_no_consumers(connection, queue).await?;
-            if consumers > 0 {
+            if consumers != Some(0) {
                 self.known_not_stream = true;
-                return Err(format!("waiting until it has no other consumer; it has {consumers}"));
+                let found = match consumers {
+                    Some(consumers) => format!("it has {consumers}"),
+                    None => "the broker refuses to tell this user how many it has".to_owned(),
+                };
+                return Err(format!("{NOT_ALONE}; {found}"));
             }
         }
         let mut retrying = JoinSet::new();
@@ -152,8 +176,12 @@ async fn until_declared(declarer: &mut Declarer, queue: &str) -> Result<(), Stri
     Ok(())
 }
 
-/// Returns how many consumers the queue still has when the wait is over.
-async fn wait_for_no_consumers(connection: &Connection, queue: &str) -> Result<u32, String> {
+/// Returns how many consumers the queue still has when the wait is over, or `None` if the broker
+/// refuses to say.
+async fn wait_for_no_consumers(
+    connection: &Connection,
+    queue: &str,
+) -> Result<Option<u32>, String> {
     let channel = answer(connection.create_channel()).await?;
     let passive = QueueDeclareOptions { passive: true, ..Default::default() };
     let (deadline, mut checks) = (Instant::now() + HANDOVER, 0);
@@ -161,13 +189,12 @@ async fn wait_for_no_consumers(connection: &Connection, queue: &str) -> Result<u
         let consumers = answer(async {
             match channel.queue_declare(queue.into(), passive, Default::default()).await {
                 // Some versions refuse a passive declare to a user who may only read the queue.
-                // Waiting for an answer would keep that user from ever consuming.
-                Err(error) if refused_with(ACCESS_REFUSED, &error) => Ok(0),
-                declared => declared.map(|queue| queue.consumer_count()),
+                Err(error) if refused_with(ACCESS_REFUSED, &error) => Ok(None),
+                declared => declared.map(|queue| Some(queue.consumer_count())),
             }
         });
         let consumers = consumers.await?;
-        if consumers == 0 || Instant::now() > deadline {
+        if matches!(consumers, None | Some(0)) || Instant::now() > deadline {
             return Ok(consumers);
         }
         checks += 1;

@@ -28,18 +28,35 @@ impl Scratch {
     }
 
     async fn send(&self, bodies: Range<u8>) {
+        self.send_sized(bodies, 1).await;
+    }
+
+    /// Sends bodies that each repeat their number `size` times.
+    async fn send_sized(&self, bodies: Range<u8>, size: usize) {
         for body in bodies {
-            let (queue, body) = (self.feed.queue.as_str().into(), [body]);
+            let (queue, body) = (self.feed.queue.as_str().into(), vec![body; size]);
             let (options, properties) = (Default::default(), BasicProperties::default());
             let sent = self.channel.basic_publish("".into(), queue, options, &body, properties);
             sent.await.unwrap().await.unwrap();
         }
     }
 
+    /// A queue with far more bytes than the budget and the socket's buffers, all within the prefetch.
+    async fn over_budget(kind: &str) -> Self {
+        let mut scratch = Self::new(kind).await;
+        (scratch.feed.prefetch, scratch.feed.prefetch_bytes) = (512, BUDGET);
+        scratch.send_sized(0..LARGE_BODIES, LARGE).await;
+        scratch
+    }
+
     async fn delete(self) {
         self.channel.queue_delete(self.feed.queue.into(), Default::default()).await.unwrap();
     }
 }
+
+const LARGE: usize = 1 << 20;
+const LARGE_BODIES: u8 = 40;
+const BUDGET: usize = 2 * LARGE;
 
 const FROM_THE_START: SubscribeOptions =
     SubscribeOptions { stream_offset: Some(StreamOffset::First), alone: true };
@@ -105,5 +122,113 @@ async fn a_subscriber_that_must_be_alone_waits_for_the_other_consumer() {
     let mut second = subscriber.subscribe(FROM_THE_START).await.unwrap();
     second.next().await.unwrap();
     subscriber.end(second).await;
+    scratch.delete().await;
+}
+
+#[tokio::test]
+async fn the_bodies_held_stay_within_the_budget_and_acking_or_dropping_releases_them() {
+    for kind in ["classic", "quorum", "stream"] {
+        let scratch = Scratch::over_budget(kind).await;
+        let mut subscriber = scratch.feed.subscriber().unwrap();
+        let mut subscription = subscriber.subscribe(FROM_THE_START).await.unwrap();
+        let budget = subscription.connected.budget.clone();
+        for number in 0..LARGE_BODIES {
+            if number < LARGE_BODIES - 3 {
+                budget.until_stalled().await;
+                assert_eq!(budget.held(), BUDGET + LARGE, "{kind}");
+            }
+            let (received, ack) = subscription.next().await.unwrap();
+            assert!(received.body == vec![number; LARGE], "{kind}");
+            if number % 2 == 0 {
+                ack.this_one().await;
+            }
+        }
+        assert_eq!(budget.held(), 0);
+        subscriber.end(subscription).await;
+        scratch.delete().await;
+    }
+}
+
+#[tokio::test]
+async fn a_pause_during_a_stall_stays_within_the_budget_and_requeues_nothing() {
+    for kind in ["classic", "quorum", "stream"] {
+        let mut scratch = Scratch::over_budget(kind).await;
+        scratch.feed.prefetch = 16;
+        let mut subscriber = scratch.feed.subscriber().unwrap();
+        let mut subscription = subscriber.subscribe(FROM_THE_START).await.unwrap();
+        let budget = subscription.connected.budget.clone();
+        budget.until_stalled().await;
+        assert!(subscription.depth().await.unwrap() > 0, "{kind}");
+        let mut numbers = Vec::new();
+        while numbers.len() < LARGE_BODIES.into() {
+            subscription.resume(None).await.unwrap();
+            subscription.pause().await;
+            if numbers.is_empty() {
+                assert_eq!(subscription.resume(None).await, Err(End::Paused));
+            }
+            while let Ok((received, ack)) = subscription.next().await {
+                assert!(budget.held() <= BUDGET + LARGE, "{kind}");
+                numbers.push(received.body[0]);
+                assert_eq!(crate::Delivery::new(received).redeliveries(), 0, "{kind}");
+                ack.this_one().await;
+            }
+            assert_eq!(subscription.next().await.err(), Some(End::Paused));
+        }
+        assert_eq!(numbers, Vec::from_iter(0..LARGE_BODIES), "{kind}");
+        assert!(!subscriber.end(subscription).await.may_have_left_unacked);
+        scratch.delete().await;
+    }
+}
+
+#[tokio::test]
+async fn acks_go_out_while_a_reply_is_stuck_behind_deliveries() {
+    let scratch = Scratch::over_budget("quorum").await;
+    let mut subscriber = scratch.feed.subscriber().unwrap();
+    let mut subscription = subscriber.subscribe(FROM_THE_START).await.unwrap();
+    subscription.connected.budget.until_stalled().await;
+    subscription.pause().await;
+    let (_, ack) = subscription.next().await.unwrap();
+    let unacked = subscription.unacked.count();
+    ack.this_one().await;
+    assert_eq!(subscription.unacked.count(), unacked - 1);
+    assert!(subscriber.end(subscription).await.may_have_left_unacked);
+    let mut second = subscriber.subscribe(FROM_THE_START).await.unwrap();
+    assert_ne!(second.next().await.unwrap().0.body[0], 0);
+    subscriber.end(second).await;
+    scratch.delete().await;
+}
+
+#[tokio::test]
+async fn closing_during_a_stall_is_answered_and_holds_no_further_bodies() {
+    let scratch = Scratch::over_budget("classic").await;
+    let subscription = scratch.feed.subscriber().unwrap().subscribe(FROM_THE_START).await.unwrap();
+    let connected = &subscription.connected;
+    connected.budget.until_stalled().await;
+    // `close` gives up after a second, which a busy machine can need, so look at the outcome.
+    connected.close().await;
+    while connected.connection.status().closing() {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    assert!(connected.connection.status().closed());
+    assert_eq!(connected.budget.held(), BUDGET + LARGE);
+    scratch.delete().await;
+}
+
+#[tokio::test]
+async fn a_stall_is_not_taken_for_missed_heartbeats() {
+    let mut scratch = Scratch::over_budget("classic").await;
+    let url = std::env::var("AMQP_URL").unwrap();
+    scratch.feed.broker = Broker::url(format!("{url}?heartbeat=1")).unwrap();
+    let mut subscriber = scratch.feed.subscriber().unwrap();
+    let mut subscription = subscriber.subscribe(FROM_THE_START).await.unwrap();
+    subscription.connected.budget.until_stalled().await;
+    // Time must pass here: lapin gives up after two heartbeat intervals of silence.
+    tokio::time::sleep(4 * scratch.feed.broker.heartbeat().unwrap()).await;
+    for number in 0..LARGE_BODIES {
+        let (received, ack) = subscription.next().await.unwrap();
+        assert_eq!(received.body[0], number);
+        ack.this_one().await;
+    }
+    subscriber.end(subscription).await;
     scratch.delete().await;
 }

@@ -1,12 +1,15 @@
-//! Splits the broker's bytes into frames, and replaces the frames that lapin cannot parse. No I/O.
+//! Splits the broker's bytes into frames, and replaces the frames that lapin cannot parse. Stops
+//! before a delivery for which the [`ByteBudget`] has no room. No I/O.
 
 use std::collections::HashMap;
+use std::task::Waker;
 
 use bytes::{Buf, BufMut, BytesMut};
-use lapin::protocol::constants::{FRAME_END, FRAME_HEADER, FRAME_METHOD};
+use lapin::protocol::constants::{FRAME_BODY, FRAME_END, FRAME_HEADER, FRAME_METHOD};
 use lapin::protocol::{AMQPClass, basic, channel, parse_class};
 
 use super::{Replaced, salvage};
+use crate::broker::byte_budget::{Admission, ByteBudget};
 use crate::message::wire;
 use crate::model::delivery::Unreadable;
 
@@ -14,6 +17,10 @@ use crate::model::delivery::Unreadable;
 const FRAME_PREFIX: usize = 7;
 /// A content header starts with its class (2 bytes), its weight (2) and the size of the body (8).
 const BEFORE_PROPERTIES: usize = 12;
+/// Where the size of the body starts in a content header.
+const BODY_SIZE_AT: usize = 4;
+/// The payload of a `basic.deliver` starts with its class, 60, and its method, 60.
+const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
 /// lapin refuses a larger frame from its prefix alone, so there is no point in buffering one.
 const LARGEST_FRAME: usize = 16 << 20;
 
@@ -23,9 +30,14 @@ pub(super) struct FrameFilter {
     frame: Vec<u8>,
     /// How many more bytes of the current frame to pass on unread. Bodies are never buffered.
     passing: usize,
+    /// Whether the bytes that `passing` counts are thrown away instead.
+    skipping: bool,
+    /// The channel whose deliveries are thrown away. Set only between two of its deliveries.
+    discarded_channel: Option<u16>,
     /// By channel, the delivery whose content header comes next.
     deliveries: HashMap<u16, Announced>,
     replaced: Replaced,
+    budget: ByteBudget,
 }
 
 /// What a `basic.deliver` said.
@@ -36,16 +48,47 @@ struct Announced {
 }
 
 impl FrameFilter {
-    pub(super) fn new(replaced: Replaced) -> Self {
-        Self { frame: Vec::new(), passing: 0, deliveries: HashMap::new(), replaced }
+    pub(super) fn new(replaced: Replaced, budget: ByteBudget) -> Self {
+        Self {
+            frame: Vec::new(),
+            passing: 0,
+            skipping: false,
+            discarded_channel: None,
+            deliveries: HashMap::new(),
+            replaced,
+            budget,
+        }
     }
 
     /// Takes the next bytes from the broker, cut anywhere, and appends what lapin should read.
-    pub(super) fn feed(&mut self, mut input: &[u8], output: &mut BytesMut) {
-        while !input.is_empty() {
+    ///
+    /// On a stall, returns the input that was not taken, and `output` ends with a whole frame. Feed
+    /// that input again, even if it is empty, once `waker` is woken.
+    pub(super) fn feed<'a>(
+        &mut self,
+        mut input: &'a [u8],
+        output: &mut BytesMut,
+        waker: &Waker,
+    ) -> Option<&'a [u8]> {
+        loop {
+            if self.frame_length() == Some(self.frame.len()) {
+                match self.admission(waker) {
+                    Admission::Pass => self.finish_frame(output),
+                    Admission::Stall => return Some(input),
+                    Admission::Discard => {
+                        self.discarded_channel = Some(self.channel());
+                        self.frame.clear();
+                    }
+                }
+            }
+            if input.is_empty() {
+                return None;
+            }
             if self.passing > 0 {
                 let (passed, rest) = input.split_at(self.passing.min(input.len()));
-                output.put_slice(passed);
+                if !self.skipping {
+                    output.put_slice(passed);
+                }
                 (self.passing, input) = (self.passing - passed.len(), rest);
                 continue;
             }
@@ -54,15 +97,35 @@ impl FrameFilter {
             self.frame.extend_from_slice(taken);
             input = rest;
 
-            let Some(length) = self.frame_length() else { return };
-            if !matches!(self.frame[0], FRAME_METHOD | FRAME_HEADER) || length > LARGEST_FRAME {
+            let Some(length) = self.frame_length() else { continue };
+            let kind = self.frame[0];
+            self.skipping = matches!(kind, FRAME_HEADER | FRAME_BODY)
+                && self.discarded_channel == Some(self.channel());
+            if self.skipping
+                || !matches!(kind, FRAME_METHOD | FRAME_HEADER)
+                || length > LARGEST_FRAME
+            {
                 self.passing = length - self.frame.len();
-                output.put_slice(&self.frame);
+                if !self.skipping {
+                    output.put_slice(&self.frame);
+                }
                 self.frame.clear();
-            } else if self.frame.len() == length {
-                self.finish_frame(output);
             }
         }
+    }
+
+    /// What to do with the current frame, which is whole. Only a `basic.deliver` is ever held back.
+    fn admission(&self, waker: &Waker) -> Admission {
+        if self.frame[0] == FRAME_METHOD && self.frame[FRAME_PREFIX..].starts_with(&BASIC_DELIVER) {
+            self.budget.admit(self.channel(), waker)
+        } else {
+            Admission::Pass
+        }
+    }
+
+    /// The channel of the current frame, whose prefix must have arrived.
+    fn channel(&self) -> u16 {
+        u16::from_be_bytes([self.frame[1], self.frame[2]])
     }
 
     /// The length of the current frame, with its end byte, once its prefix has arrived.
@@ -72,8 +135,8 @@ impl FrameFilter {
     }
 
     fn finish_frame(&mut self, output: &mut BytesMut) {
+        let (kind, channel) = (self.frame[0], self.channel());
         let mut frame = std::mem::take(&mut self.frame);
-        let (kind, channel) = (frame[0], u16::from_be_bytes([frame[1], frame[2]]));
         let payload = &frame[FRAME_PREFIX..frame.len() - 1];
         let replacement = match kind {
             FRAME_METHOD => self.check_method(channel, payload),
@@ -119,6 +182,8 @@ impl FrameFilter {
     fn check_content_header(&mut self, channel: u16, payload: &[u8]) -> Option<Vec<u8>> {
         let Announced { delivery_tag, flaw } = self.deliveries.remove(&channel)?;
         let (start, raw) = payload.split_at_checked(BEFORE_PROPERTIES)?;
+        let body_size = (&start[BODY_SIZE_AT..]).get_u64();
+        self.budget.charge(channel, body_size.try_into().unwrap_or(usize::MAX));
         let (replacement, detail) = if wire::decode(raw).is_some() {
             (None, flaw?)
         } else {
@@ -135,7 +200,6 @@ impl FrameFilter {
 
 #[cfg(test)]
 mod tests {
-    use lapin::protocol::constants::FRAME_BODY;
     use proptest::collection::vec;
     use proptest::prelude::*;
 
@@ -156,8 +220,10 @@ mod tests {
 
     fn filtered(input: &[u8], chunk: usize) -> (BytesMut, Option<Unreadable>) {
         let (replaced, mut output) = (Replaced::default(), BytesMut::new());
-        let mut filter = FrameFilter::new(replaced.clone());
-        input.chunks(chunk).for_each(|bytes| filter.feed(bytes, &mut output));
+        let mut filter = FrameFilter::new(replaced.clone(), ByteBudget::default());
+        for bytes in input.chunks(chunk) {
+            assert_eq!(filter.feed(bytes, &mut output, Waker::noop()), None);
+        }
         (output, replaced.take(1, 7))
     }
 
@@ -167,6 +233,26 @@ mod tests {
         let (output, unreadable) = filtered(&delivery(b"k", headers), 1);
         assert_eq!(output, delivery(b"k", b"\x20\x80\0\0\0\x03\x01aV\x02id"));
         assert_eq!(unreadable.unwrap().properties, headers);
+    }
+
+    #[test]
+    fn a_stall_falls_between_deliveries_and_a_close_skips_to_the_reply() {
+        let (budget, mut output) = (ByteBudget::default(), BytesMut::new());
+        budget.limit(1, 3);
+        let mut filter = FrameFilter::new(Replaced::default(), budget.clone());
+        let (one, reply) = (delivery(b"k", b"\0\0"), frame(FRAME_METHOD, b"\0\x14\0\x29"));
+        let input = [&one[..], &reply, &one, &one, &one, &reply].concat();
+
+        let rest = filter.feed(&input, &mut output, Waker::noop()).unwrap();
+        assert_eq!(output.split(), [&one[..], &reply].concat());
+        drop(budget.hold(4));
+        let rest = filter.feed(rest, &mut output, Waker::noop()).unwrap();
+        assert_eq!(output.split(), one);
+        budget.discard_deliveries();
+        for byte in rest.chunks(1) {
+            assert_eq!(filter.feed(byte, &mut output, Waker::noop()), None);
+        }
+        assert_eq!((&output[..], budget.held()), (&reply[..], 4));
     }
 
     proptest! {

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use async_rs::traits::Reactor;
@@ -13,24 +13,54 @@ use bytes::{Buf, BytesMut};
 use futures_io::{AsyncRead, AsyncWrite};
 use futures_util::Stream;
 use lapin::AsyncTcpStream;
+use lapin::protocol::constants::{FRAME_END, FRAME_HEARTBEAT};
 
 use super::Replaced;
 use super::filter::FrameFilter;
+use crate::broker::byte_budget::ByteBudget;
+
+/// A heartbeat frame: its type, channel 0, and an empty payload.
+const HEARTBEAT: [u8; 8] = [FRAME_HEARTBEAT, 0, 0, 0, 0, 0, 0, FRAME_END];
 
 /// A TCP or TLS stream.
 type Transport = AsyncTcpStream<<Tokio as Reactor>::TcpStream>;
 
-/// A stream whose incoming frames lapin can always parse. Writes go straight through.
+/// A stream whose incoming frames lapin can always parse, and which stalls while the
+/// [`ByteBudget`] is exceeded. Writes go straight through.
 pub(crate) struct FilteredStream {
     transport: Transport,
     filter: FrameFilter,
     /// Filtered bytes that lapin has yet to read.
     output: BytesMut,
+    stall: Option<Stall>,
+}
+
+/// The state of a stream that is not reading from its socket.
+struct Stall {
+    /// Bytes from the last read that the filter has not taken.
+    unfiltered: Vec<u8>,
+    /// Wakes lapin's reading side.
+    reader: Waker,
 }
 
 impl FilteredStream {
-    pub(in crate::broker) fn new(transport: Transport, replaced: Replaced) -> Self {
-        Self { transport, filter: FrameFilter::new(replaced), output: BytesMut::new() }
+    pub(in crate::broker) fn new(
+        transport: Transport,
+        replaced: Replaced,
+        budget: ByteBudget,
+    ) -> Self {
+        let filter = FrameFilter::new(replaced, budget);
+        Self { transport, filter, output: BytesMut::new(), stall: None }
+    }
+
+    /// During a stall the broker's heartbeats are out of reach, so answers each write with one.
+    /// lapin writes at least twice per heartbeat interval, so no timer is needed. A connection that
+    /// the broker has closed still shows, as a write that fails.
+    fn answer_with_heartbeat(&mut self, written: &Poll<io::Result<usize>>) {
+        if let (Some(stall), Poll::Ready(Ok(1..))) = (&self.stall, written) {
+            self.output.extend_from_slice(&HEARTBEAT);
+            stall.reader.wake_by_ref();
+        }
     }
 }
 
@@ -40,13 +70,24 @@ impl AsyncRead for FilteredStream {
         cx: &mut Context<'_>,
         buffer: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        let Self { transport, filter, output } = self.get_mut();
+        let Self { transport, filter, output, stall } = self.get_mut();
+        let mut feed = |input: &[u8], output: &mut BytesMut, reader: &Waker| {
+            let rest = filter.feed(input, output, reader)?;
+            Some(Stall { unfiltered: rest.to_vec(), reader: reader.clone() })
+        };
         while output.is_empty() {
+            if let Some(Stall { unfiltered, .. }) = stall.take() {
+                *stall = feed(&unfiltered, output, cx.waker());
+                if stall.is_some() && output.is_empty() {
+                    return Poll::Pending;
+                }
+                continue;
+            }
             let read = ready!(Pin::new(&mut *transport).poll_read(cx, buffer))?;
             if read == 0 {
                 return Poll::Ready(Ok(0));
             }
-            filter.feed(&buffer[..read], output);
+            *stall = feed(&buffer[..read], output, cx.waker());
         }
         let length = output.len().min(buffer.len());
         output.copy_to_slice(&mut buffer[..length]);
@@ -60,7 +101,9 @@ impl AsyncWrite for FilteredStream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.transport).poll_write(cx, bytes)
+        let written = Pin::new(&mut self.transport).poll_write(cx, bytes);
+        self.answer_with_heartbeat(&written);
+        written
     }
 
     fn poll_write_vectored(
@@ -68,7 +111,9 @@ impl AsyncWrite for FilteredStream {
         cx: &mut Context<'_>,
         slices: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.transport).poll_write_vectored(cx, slices)
+        let written = Pin::new(&mut self.transport).poll_write_vectored(cx, slices);
+        self.answer_with_heartbeat(&written);
+        written
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

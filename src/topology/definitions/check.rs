@@ -7,6 +7,7 @@ use super::finding::{Finding, Rule};
 use super::model::{Eviction, Exchange, Model, Overflow, Queue};
 use super::policy::Settings;
 use super::routes::{Hop, Key, Routes};
+use crate::model::delivery::REPLAY_EXCHANGE;
 
 /// How many of a cycle's other queues a finding names, so that it stays one readable line.
 const NAMED_QUEUES: usize = 10;
@@ -32,6 +33,8 @@ pub(super) fn check(vhost: Option<&str>, model: &Model<'_>) -> Vec<Finding> {
         let Some(declared) = exchange.declared else { continue };
         let unroutable = match exchange.alternate_exchange() {
             Some(alternate) => fallbacks.broken("alternate", alternate, vec![Key::ANY]),
+            // Replays are mandatory, so one that matches no binding is returned and not lost.
+            None if *name == REPLAY_EXCHANGE => None,
             None => (!fallbacks.names.contains(name)).then(|| no_alternate_exchange(exchange)),
         };
         report("exchange", name, vec![unroutable, not_durable(declared)]);

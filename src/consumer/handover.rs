@@ -1,0 +1,138 @@
+//! Decides when a replica may subscribe, so that deliveries are stored in the queue's order.
+//!
+//! One replica at a time is the reader. After a reader has died, the broker may hold its deliveries
+//! for a while yet, so the next reader waits until the queue has no consumer.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+
+use crate::broker::subscription::{
+    Feed, NOT_ALONE, StreamOffset, SubscribeOptions, Subscriber, Subscription,
+};
+use crate::error::{ConfigError, Error};
+use crate::store::inbox::Inbox;
+use crate::store::job::Lane;
+use crate::store::readers::Reading;
+use crate::store::{Database, Store};
+use crate::tuning::{HANDOVER, HEARTBEATS_TO_NOTICE, SERVER_DEADLINE};
+
+pub(super) struct Handover {
+    subscriber: Subscriber,
+    prefetch: u16,
+    /// This replica's id, if replicas take turns. Otherwise they all read at once.
+    worker: Option<i64>,
+    /// The virtual host of the broker's URL, or else of the last connection.
+    virtual_host: Option<String>,
+    /// How long to wait for other consumers to go. Any that stay are not a dead reader's.
+    patience: Duration,
+}
+
+impl Handover {
+    pub(super) fn new(feed: &Feed, worker: Option<i64>) -> Result<Self, ConfigError> {
+        let to_notice = feed.broker.heartbeat().unwrap_or_default() * HEARTBEATS_TO_NOTICE;
+        Ok(Self {
+            subscriber: feed.subscriber()?,
+            prefetch: feed.prefetch,
+            worker,
+            virtual_host: feed.broker.virtual_host().map(str::to_owned),
+            patience: HANDOVER.max(to_notice),
+        })
+    }
+
+    pub(super) fn worker(&self) -> Option<i64> {
+        self.worker
+    }
+
+    pub(super) fn taken_over() -> Error {
+        Error::Broker("another replica has taken over the queue".to_owned())
+    }
+
+    /// Returns `None` if another replica is the reader. `waiting` is told what any wait is for.
+    pub(super) async fn subscribe<DB: Database>(
+        &mut self,
+        store: &Store<DB>,
+        inbox: &Inbox,
+        waiting: impl Fn(String),
+    ) -> Result<Option<Subscription>, Error> {
+        let mut reading = store.reading(inbox.lane).await?;
+        if self.worker.is_some() && reading.is_taken_from(self.worker) {
+            return Ok(None);
+        }
+        // A replay would go to the outbox's virtual host, and so to another queue.
+        store.settings().await?.check_virtual_host(self.virtual_host.as_deref())?;
+        store.try_receiving(inbox).await?;
+        if let Some(worker) = self.worker {
+            let Some(before) = store.become_reader(inbox.lane, worker, self.prefetch).await? else {
+                return Ok(None);
+            };
+            self.subscriber.set_prefetch(before.prefetch);
+            reading = before;
+        }
+        let follows_a_crash = self.worker.is_some() && reading.reader.is_some();
+        let subscription = match self.subscribe_after(reading, follows_a_crash, waiting).await {
+            Ok(subscription) => subscription,
+            Err(why) => {
+                // Another replica may have better luck.
+                self.resign(store, inbox.lane, follows_a_crash).await;
+                return Err(Error::Broker(why));
+            }
+        };
+        let ours = self.virtual_host.insert(subscription.virtual_host());
+        store.offer_virtual_host(ours).await?.check_virtual_host(Some(ours))?;
+        Ok(Some(subscription))
+    }
+
+    async fn subscribe_after(
+        &mut self,
+        reading: Reading,
+        follows_a_crash: bool,
+        waiting: impl Fn(String),
+    ) -> Result<Subscription, String> {
+        let next = reading.stream_offset.map(|last| StreamOffset::At(last.saturating_add(1)));
+        let (stream_offset, began) = (Some(next.unwrap_or(StreamOffset::First)), Instant::now());
+        loop {
+            let alone = follows_a_crash && began.elapsed() < self.patience;
+            match self.subscriber.subscribe(SubscribeOptions { stream_offset, alone }).await {
+                Err(why) if why.contains(NOT_ALONE) => waiting(why),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Fails unless this replica is known to be the reader still.
+    pub(super) async fn check<DB: Database>(
+        &self,
+        store: &Store<DB>,
+        lane: Lane,
+    ) -> Result<(), Error> {
+        if self.worker.is_none() {
+            return Ok(());
+        }
+        let reading = timeout(SERVER_DEADLINE, store.reading(lane)).await;
+        let reader = reading.map_err(|_| Error::TimedOut(SERVER_DEADLINE))??.reader;
+        if reader == self.worker { Ok(()) } else { Err(Self::taken_over()) }
+    }
+
+    pub(super) async fn end<DB: Database>(
+        &mut self,
+        store: &Store<DB>,
+        lane: Lane,
+        subscription: Subscription,
+    ) {
+        let ended = self.subscriber.end(subscription).await;
+        self.resign(store, lane, ended.may_have_left_unacked).await;
+    }
+
+    /// If this fails, the next reader takes it for a crash, which is safe.
+    async fn resign<DB: Database>(
+        &self,
+        store: &Store<DB>,
+        lane: Lane,
+        may_have_left_unacked: bool,
+    ) {
+        if let Some(worker) = self.worker {
+            let _ = store.resign_as_reader(lane, worker, may_have_left_unacked).await;
+        }
+    }
+}

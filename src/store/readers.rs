@@ -1,0 +1,153 @@
+//! Says which worker reads each consumer's queue, and how far it has got.
+
+use super::backend::{Access, Param};
+use super::job::{Budget, Lane};
+use super::row::Row;
+use super::session::{Session, Sql};
+use super::{Database, Store};
+use crate::error::Error;
+
+/// The state of one consumer's reading.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Reading {
+    /// The worker that reads, or that stopped without giving up its place.
+    pub(crate) reader: Option<i64>,
+    pub(crate) reader_is_alive: bool,
+    pub(crate) prefetch: u16,
+    pub(crate) stream_offset: Option<i64>,
+}
+
+impl Reading {
+    /// Whether a worker other than `worker` reads, and is alive.
+    pub(crate) fn is_taken_from(&self, worker: Option<i64>) -> bool {
+        self.reader_is_alive && self.reader != worker
+    }
+}
+
+const READING: &str = "
+    SELECT reader, (SELECT id FROM outbox_workers WHERE id = reader), prefetch, stream_offset
+    FROM outbox_consumers WHERE id = $1";
+
+/// Counts the rows in line that arrived at or after `$2`, up to `$3` of each range.
+const BACKLOG: &str = "
+    SELECT count(*), CAST(sum(size) AS BIGINT), min(due_at) FROM (
+        SELECT * FROM (SELECT due_at, {size} AS size FROM outbox_messages
+                       WHERE place <= 1 AND lane = $1 AND {range} = 0 AND due_at >= $2
+                       ORDER BY due_at LIMIT $3) AS unkeyed
+        UNION ALL
+        SELECT * FROM (SELECT due_at, {size} AS size FROM outbox_messages
+                       WHERE place <= 1 AND lane = $1 AND {range} = 2 AND due_at >= $2
+                       ORDER BY due_at LIMIT $3) AS keyed) AS in_line";
+
+impl<DB: Database> Row<DB> {
+    fn reading(&self) -> Result<Reading, Error> {
+        Ok(Reading {
+            reader: self.maybe_int(0)?,
+            reader_is_alive: self.maybe_int(1)?.is_some(),
+            prefetch: self.count(2)?,
+            stream_offset: self.maybe_int(3)?,
+        })
+    }
+}
+
+impl<DB: Database> Session<'_, '_, DB> {
+    async fn lock_reading(&mut self, lane: Lane) -> Result<Reading, Error> {
+        self.fetch_one(Sql::Fresh(&format!("{READING} FOR UPDATE")), &[Param::Int(lane.0)])
+            .await?
+            .reading()
+    }
+
+    /// Records that a stream is stored up to `offset`, and returns the state from before.
+    pub(super) async fn advance_reader(
+        &mut self,
+        lane: Lane,
+        offset: Option<i64>,
+    ) -> Result<Reading, Error> {
+        let before = self.lock_reading(lane).await?;
+        if let Some(offset) = offset.filter(|_| offset > before.stream_offset) {
+            let sql = "UPDATE outbox_consumers SET stream_offset = $2 WHERE id = $1";
+            self.execute(sql, &[Param::Int(lane.0), Param::Int(offset)]).await?;
+        }
+        Ok(before)
+    }
+}
+
+impl<DB: Database> Store<DB> {
+    /// The lane of the consumer with this queue and name, which is made the first time.
+    pub(crate) async fn lane(&self, queue: &str, name: &str) -> Result<Lane, Error> {
+        let params = [Param::Text(queue), Param::Text(name)];
+        let find = "SELECT id FROM outbox_consumers WHERE queue = $1 AND name = $2";
+        if let Some(row) = self.read(Access::Read, find, &params).await?.pop() {
+            return Ok(Lane(row.int(0)?));
+        }
+        // The number is chosen here, not by a sequence that could be set back.
+        let make = "INSERT INTO outbox_consumers (id, queue, name) VALUES ($3, $1, $2)
+                    ON CONFLICT (queue, name) DO NOTHING";
+        let id = Param::Int(fastrand::i64(1..=i64::from(i32::MAX)));
+        self.execute(Access::Write, Sql::Fresh(make), &[params[0], params[1], id]).await?;
+        Ok(Lane(self.read_one(Access::Read, find, &params).await?.int(0)?))
+    }
+
+    pub(crate) async fn reading(&self, lane: Lane) -> Result<Reading, Error> {
+        self.read_one(Access::Read, READING, &[Param::Int(lane.0)]).await?.reading()
+    }
+
+    /// Makes `worker` the reader, unless another that is alive reads. Returns the state from before,
+    /// with the prefetch to use: never less than a reader that died may have given back.
+    pub(crate) async fn become_reader(
+        &self,
+        lane: Lane,
+        worker: i64,
+        prefetch: u16,
+    ) -> Result<Option<Reading>, Error> {
+        self.run(Access::Write, |mut session| {
+            Box::pin(async move {
+                // The second read sees a worker that joined while the first waited for the lock.
+                session.lock_reading(lane).await?;
+                let before = session.lock_reading(lane).await?;
+                if before.is_taken_from(Some(worker)) {
+                    return Ok(None);
+                }
+                let prefetch = before.reader.map_or(prefetch, |_| prefetch.max(before.prefetch));
+                let sql = "UPDATE outbox_consumers SET reader = $2, prefetch = $3 WHERE id = $1";
+                session.execute(sql, &[lane.0, worker, prefetch.into()].map(Param::Int)).await?;
+                Ok(Some(Reading { prefetch, ..before }))
+            })
+        })
+        .await
+    }
+
+    /// Records that `worker` has stopped reading. If it may have left deliveries unacked, its place
+    /// goes to a worker that does not exist, so that the next reader takes it for a crash.
+    pub(crate) async fn resign_as_reader(
+        &self,
+        lane: Lane,
+        worker: i64,
+        may_have_left_unacked: bool,
+    ) -> Result<(), Error> {
+        let sql = Sql::Cached(
+            "UPDATE outbox_consumers SET reader = nullif($3, 0) WHERE id = $1 AND reader = $2",
+        );
+        self.execute(
+            Access::Write,
+            sql,
+            &[lane.0, worker, may_have_left_unacked.into()].map(Param::Int),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// How much waits for a handler, counting from the time `since` and up to `limit` rows. Also
+    /// returns when the earliest of those rows arrived.
+    pub(crate) async fn backlog(
+        &self,
+        lane: Lane,
+        since: i64,
+        limit: usize,
+    ) -> Result<(Budget, Option<i64>), Error> {
+        let params = [Param::Int(lane.0), Param::Int(since), Param::count(limit)];
+        let mut rows = self.fetch(Access::IndexedRead, Sql::Cached(BACKLOG), &params).await?;
+        let row = rows.pop().ok_or(sqlx::Error::RowNotFound)?;
+        Ok((Budget { rows: row.count(0)?, bytes: row.count(1)? }, row.maybe_int(2)?))
+    }
+}
