@@ -10,6 +10,12 @@ tests:
       - {series: 'lapin_outbox_dead_letters{outbox="well"}', values: 7x10}
       - {series: 'lapin_outbox_oldest_pending_seconds{outbox="sick"}', values: 0+60x10}
       - {series: 'lapin_outbox_oldest_pending_seconds{outbox="well"}', values: 2x10}
+      - {series: 'lapin_outbox_oldest_received_seconds{outbox="sick"}', values: 0+60x10}
+      - {series: 'lapin_outbox_oldest_received_seconds{outbox="well"}', values: 2x10}
+      - {series: 'lapin_outbox_awaiting_hook_messages{outbox="sick"}', values: 3x10}
+      - {series: 'lapin_outbox_awaiting_hook_messages{outbox="well"}', values: 3x10}
+      - {series: 'lapin_outbox_misconfigured{outbox="sick"}', values: 1x10}
+      - {series: 'lapin_outbox_misconfigured{outbox="well"}', values: 0x10}
       - {series: 'lapin_outbox_parked_keys{outbox="sick"}', values: 1x10}
       - {series: 'lapin_outbox_parked_keys{outbox="well"}', values: 0x10}
       - {series: 'lapin_outbox_broker_state{outbox="sick", state="down"}', values: 1x10}
@@ -26,4 +32,4 @@ tests:
       - expr: count by (outbox) (count by (outbox, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 10m
         exp_samples:
-          - {labels: '{outbox="sick"}', value: 9}
+          - {labels: '{outbox="sick"}', value: 12}

@@ -1,6 +1,6 @@
 # Prometheus alert rules for lapin-outbox. Add this file to `rule_files`.
 #
-# Every relay reports the same counts for the outbox's tables, so those are taken with `max`.
+# Every process reports the same counts for the outbox's tables, so those are taken with `max`.
 # The last rule needs RabbitMQ's metrics for each queue: /metrics/per-object, or
 # /metrics/detailed?family=queue_coarse_metrics.
 groups:
@@ -37,6 +37,31 @@ groups:
             Run `lapin-outbox --name {{ $labels.outbox }} status` for what is retrying or parked, and
             why. If nothing is, see that a relay runs and reaches the broker.
 
+      - alert: OutboxReceivedIsOld
+        expr: max by (job, outbox) (lapin_outbox_oldest_received_seconds) > 300
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A message that a consumer of {{ $labels.outbox }} stored is unhandled after five minutes
+          action: >-
+            Run `lapin-outbox --name {{ $labels.outbox }} status` for what is retrying or parked, and
+            why. If nothing is, see that the consumer runs, under the same queue and name.
+
+      # Messages pass through this state all the time where only some relays have the hook, so the
+      # backlog must be old as well.
+      - alert: OutboxMessagesAwaitHook
+        expr: >-
+          max by (job, outbox) (lapin_outbox_awaiting_hook_messages) > 0
+          and max by (job, outbox) (lapin_outbox_oldest_pending_seconds) > 60
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Confirmed messages of {{ $labels.outbox }} wait for the confirm hook
+          action: >-
+            They have reached the broker. See that the service with the hook runs, and that the hook
+            succeeds. If no service has one any more, run
+            `lapin-outbox --name {{ $labels.outbox }} set confirm-hook off`.
+
       - alert: OutboxKeyIsParked
         expr: max by (job, outbox) (lapin_outbox_parked_keys) > 0
         for: 1m
@@ -55,8 +80,8 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot reach RabbitMQ"
           action: >-
-            The relay's log and /healthz name the cause. Mend the broker, the network, the login or
-            the topology. Do not restart the relay: nothing is lost, and it reconnects by itself.
+            The relay's log and /healthz name the cause. Mend the broker, the network or the
+            login. Do not restart the relay: nothing is lost, and it reconnects by itself.
 
       - alert: OutboxBrokerIsBlocked
         expr: lapin_outbox_broker_state{state="blocked"} == 1
@@ -67,6 +92,17 @@ groups:
           action: >-
             Run `rabbitmq-diagnostics alarms`, and free memory or disk. The backlog then drains by
             itself.
+
+      - alert: OutboxIsMisconfigured
+        expr: lapin_outbox_misconfigured == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has the wrong virtual host, or cannot declare its topology"
+          action: >-
+            The relay's log names both virtual hosts, or the exchange or queue that the broker
+            refuses. Correct the broker's URL, or make the topology and the broker agree. The
+            messages wait meanwhile.
 
       - alert: OutboxDatabaseIsFailing
         expr: lapin_outbox_database_up == 0 or lapin_outbox_hook_up == 0
