@@ -1,7 +1,8 @@
 //! Reliable publishing to RabbitMQ, through an outbox in your own Postgres or SQLite database.
 //!
 //! **Every message that you commit reaches a queue at least once, or a dead-letter table with the
-//! reason. One that you roll back is never sent.**
+//! reason. One that you roll back is never sent.** With a [`Consumer`] at the other end, it takes
+//! effect once, and in its ordering key's order.
 //!
 //! ```no_run
 //! # #[cfg(feature = "postgres")]
@@ -35,14 +36,16 @@
 //! | decide what follows a failure | [`RetryPolicy`], [`FailureHandler`] |
 //! | see and replay what was given up on | [`DeadLetters`] |
 //! | declare queues, with their safety nets | [`Topology`], [`Archiver`] |
-//! | handle each message once | [`Consumer`] |
+//! | handle each message once, in its key's order | [`Consumer`], [`ConsumerBuilder::start_batch`] |
+//! | see or change what all processes share | [`Outbox::settings`], [`Outbox::set`] |
 //!
 //! # Limits
 //!
 //! - A fault can deliver a message twice, with the same id. A [`Consumer`] drops the duplicate.
 //! - A confirm is as durable as the queue: use quorum queues for what must survive a power cut.
 //! - Messages have an order only if they share an ordering key.
-//! - One outbox serves one virtual host.
+//! - A [`Consumer`] acks a message once it has stored it, so its database must be durable.
+//! - One outbox serves one virtual host, and refuses any other.
 //!
 //! # Features
 //!
