@@ -131,6 +131,9 @@ pub(crate) const HANDLER_FAILURES: Tolerance = Tolerance { failures: 29, probes:
 pub(crate) const ROUTING_KEYS_TO_JUDGE: u32 = 32;
 /// The most destinations that are probed in one round, however many are held back.
 pub(crate) const PROBED_DESTINATIONS: usize = 128;
+/// Probes in one round, over all destinations, that may each cost a channel. A broker opens only a
+/// few hundred channels a second, and the first message for any new exchange needs one too.
+pub(crate) const COSTLY_PROBES: usize = 32;
 /// An open circuit breaker with no messages is forgotten after this long.
 pub(crate) const FORGET_BREAKER: Duration = ms(10_000);
 

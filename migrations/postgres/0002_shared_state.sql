@@ -8,8 +8,9 @@ SELECT set_config('search_path', CAST(CAST(relnamespace AS regnamespace) AS text
                                  || current_setting('search_path'), true)
 FROM pg_class WHERE oid = CAST('outbox_schema' AS regclass);
 
--- Both at once: an upgrade from a weaker lock could deadlock with a relay that is settling.
-LOCK TABLE outbox_messages, outbox_dead_letters;
+-- All at once, in the order in which a handler's transaction and a relay take them, or the
+-- migration could deadlock with either.
+LOCK TABLE outbox_inbox, outbox_messages, outbox_dead_letters;
 
 ALTER TABLE outbox_messages RENAME hook_failures TO hook_attempts;
 ALTER TABLE outbox_messages
@@ -19,6 +20,8 @@ ALTER TABLE outbox_messages
     ADD place BIGINT NOT NULL DEFAULT 0,
     -- Set once a process has died holding the row. Counts the deaths while it ran alone.
     ADD crashes BIGINT,
+    -- 1 for a replayed dead letter, which is due at once although it was enqueued earlier.
+    ADD is_replay BIGINT NOT NULL DEFAULT 0,
     ADD idempotency_key TEXT COLLATE "C";
 
 DROP INDEX outbox_messages_due, outbox_messages_keyed_due, outbox_messages_key,
@@ -30,7 +33,7 @@ WHERE hook_attempts > 0 OR first_due_at IS NOT NULL AND ordering_key IS NOT NULL
 -- What claims scan, in three ranges: 0 to send at once, 1 waiting for a time, 2 with an ordering key.
 CREATE INDEX outbox_messages_ready ON outbox_messages (
     lane,
-    (CASE WHEN place = 1 THEN 1 WHEN ordering_key IS NOT NULL THEN 2 WHEN due_at > enqueued_at THEN 1 ELSE 0 END),
+    (CASE WHEN place = 1 THEN 1 WHEN ordering_key IS NOT NULL THEN 2 WHEN due_at > enqueued_at AND is_replay = 0 THEN 1 ELSE 0 END),
     due_at, seq
 ) WHERE place <= 1;
 CREATE INDEX outbox_messages_key ON outbox_messages (lane, ordering_key, seq)

@@ -9,6 +9,8 @@ ALTER TABLE outbox_messages ADD lane INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE outbox_messages ADD place INTEGER NOT NULL DEFAULT 0;
 -- Set once a process has died holding the row. Counts the deaths while it ran alone.
 ALTER TABLE outbox_messages ADD crashes INTEGER;
+-- 1 for a replayed dead letter, which is due at once although it was enqueued earlier.
+ALTER TABLE outbox_messages ADD is_replay INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE outbox_messages ADD idempotency_key TEXT;
 
 DROP INDEX outbox_messages_due;
@@ -22,7 +24,7 @@ WHERE hook_attempts > 0 OR first_due_at IS NOT NULL AND ordering_key IS NOT NULL
 -- What claims scan, in three ranges: 0 to send at once, 1 waiting for a time, 2 with an ordering key.
 CREATE INDEX outbox_messages_ready ON outbox_messages (
     lane,
-    (CASE WHEN place = 1 THEN 1 WHEN ordering_key IS NOT NULL THEN 2 WHEN due_at > enqueued_at THEN 1 ELSE 0 END),
+    (CASE WHEN place = 1 THEN 1 WHEN ordering_key IS NOT NULL THEN 2 WHEN due_at > enqueued_at AND is_replay = 0 THEN 1 ELSE 0 END),
     due_at, seq
 ) WHERE place <= 1;
 CREATE INDEX outbox_messages_key ON outbox_messages (lane, ordering_key, seq)

@@ -47,6 +47,16 @@ impl CircuitBreaker {
         round.allowance
     }
 
+    /// How many probes a round has, unless they are limited.
+    pub(crate) fn probes(&self) -> usize {
+        self.open.as_ref().map_or(usize::MAX, |round| round.probes)
+    }
+
+    /// Lets no more than `most` further probes pass in this round.
+    pub(crate) fn limit(&mut self, most: usize) {
+        self.open.iter_mut().for_each(|round| round.allowance = round.allowance.min(most));
+    }
+
     pub(crate) fn allows(&self) -> bool {
         self.open.as_ref().is_none_or(|round| round.allowance > 0)
     }

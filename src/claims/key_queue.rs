@@ -234,10 +234,13 @@ impl KeyQueue {
         self.next_tidy = Some(now + self.tidy_pacer.rest_after(cost));
     }
 
-    /// Leaves the keys of a query that failed to the next full scan.
+    /// Lists the keys of a query that failed again, since no scan finds a key with no row in line.
     pub(super) fn failed(&mut self, query: &Query) {
         match query {
-            Query::Fronts { keys, .. } => self.forget(keys),
+            Query::Fronts { keys, .. } => {
+                self.forget(keys);
+                keys.iter().for_each(|key| self.list(key.clone()));
+            }
             Query::ClaimRuns { runs, .. } => {
                 let keys: Vec<_> = self.ready.drain(..runs.len()).collect();
                 self.forget(&keys);

@@ -38,7 +38,7 @@ pub(crate) enum Job {
 
 /// How a [`Job`] ended.
 pub(crate) enum JobOutcome {
-    Settled(Unsettled),
+    Settled(Box<Unsettled>),
     Answered(Answer),
     /// `may_have_committed` says that only the answer may have been lost.
     QueryFailed {

@@ -1,5 +1,6 @@
 //! Decides what to ask the database next.
 
+use std::mem::{Discriminant, discriminant};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -33,6 +34,8 @@ pub(crate) struct Poller {
     last_asked: Option<Instant>,
     average_size: usize,
     backoff: Backoff,
+    /// The kind of query that failed last.
+    failing: Option<Discriminant<Query>>,
 }
 
 impl Poller {
@@ -49,6 +52,7 @@ impl Poller {
             last_asked: None,
             average_size: 0,
             backoff: Backoff::default(),
+            failing: None,
         }
     }
 
@@ -128,6 +132,7 @@ impl Poller {
 
     pub(super) fn failed(&mut self, query: &Query, now: Instant) {
         self.backoff.failed(now);
+        self.failing = Some(discriminant(query));
         self.keys.failed(query);
         self.next_peek = None;
         if *query == (Query::Peek { after: None }) {
@@ -146,7 +151,10 @@ impl Poller {
         asked_at: i64,
         now: Instant,
     ) {
-        self.backoff = Backoff::default();
+        // A cheap query that succeeds says nothing about a claim that asked for too much.
+        if query.budget().is_some() || self.failing == Some(discriminant(query)) {
+            self.backoff = Backoff::default();
+        }
         own.answered(query, &answer, now);
         let cost =
             self.last_asked.map_or(Duration::ZERO, |asked| now.saturating_duration_since(asked));

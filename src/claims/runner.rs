@@ -59,7 +59,7 @@ async fn run_job<DB: Database>(
         Job::Settle(batch) => {
             let outcome = store.settle(batch, token).await;
             errors.note(Use::Settle, outcome.error.as_ref().or(outcome.refusal.as_ref()));
-            JobOutcome::Settled(outcome)
+            JobOutcome::Settled(Box::new(outcome))
         }
         Job::Query(query) => {
             let answer = store.answer(query, lane, token).await;

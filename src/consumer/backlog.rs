@@ -5,7 +5,6 @@ use crate::store::job::{Budget, Lane};
 use crate::store::{Database, Store};
 use crate::tuning::{BACKLOG_BYTES, BACKLOG_ROWS};
 
-#[derive(Default)]
 pub(super) struct Backlog {
     /// The last count, and what has been stored since.
     at_most: Budget,
@@ -14,6 +13,11 @@ pub(super) struct Backlog {
 }
 
 impl Backlog {
+    /// Earlier readers may have left any number of rows.
+    pub(super) fn unknown() -> Self {
+        Self { at_most: Budget { rows: BACKLOG_ROWS, bytes: 0 }, since: 0 }
+    }
+
     pub(super) fn add(&mut self, rows: usize, bytes: usize) {
         self.at_most = Budget { rows: self.at_most.rows + rows, bytes: self.at_most.bytes + bytes };
     }

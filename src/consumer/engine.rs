@@ -60,9 +60,11 @@ pub(crate) struct Engine {
     config: Arc<ConsumerConfig>,
     pub(crate) claims: Claims,
     breaker: CircuitBreaker,
-    /// The calls that are under way, and whether the only one is a suspect's.
+    /// The calls that are under way.
     running: usize,
-    is_running_suspect: bool,
+    /// The suspect whose crash is counted in advance. Nothing else runs until its outcome has been
+    /// written, or another message's crash would be charged to it.
+    on_trial: Option<i64>,
     suspects: VecDeque<i64>,
     /// Whether the search for work has yet to come to rest since a worker came or went.
     may_find_suspects: bool,
@@ -85,7 +87,7 @@ impl Engine {
             ),
             breaker: CircuitBreaker::default(),
             running: 0,
-            is_running_suspect: false,
+            on_trial: None,
             suspects: VecDeque::new(),
             may_find_suspects: true,
             has_replicas: false,
@@ -113,7 +115,7 @@ impl Engine {
     }
 
     fn has_suspects(&self) -> bool {
-        self.is_running_suspect || !self.suspects.is_empty()
+        self.on_trial.is_some() || !self.suspects.is_empty()
     }
 
     /// One handler in one replica keeps the queue's order across keys too.
@@ -155,7 +157,8 @@ impl Engine {
         if self.claims.lease.is_valid(clock.now) {
             self.size_window(clock.now);
         }
-        let demand = Demand { takes_work: !self.stopping, is_urgent: self.stopping };
+        let is_urgent = self.stopping || self.on_trial.is_some();
+        let demand = Demand { takes_work: !self.stopping, is_urgent };
         let job = self.claims.next_job(demand, &mut self.breaker, clock);
         self.may_find_suspects &= self.claims.has_job() || !self.claims.may_claim(clock.now);
         job
@@ -163,10 +166,15 @@ impl Engine {
 
     pub(crate) fn finished(&mut self, outcome: JobOutcome, now: Instant) -> Vec<Settled> {
         let settled = self.claims.finished(outcome, &mut self.breaker, now);
+        self.end_settled_trial();
         if self.stopping {
             self.claims.window.release_unstarted();
         }
         settled
+    }
+
+    fn end_settled_trial(&mut self) {
+        self.on_trial.take_if(|seq| self.claims.window.get(*seq).is_none());
     }
 
     /// Whether a call may start that is not a suspect's.
@@ -202,7 +210,7 @@ impl Engine {
         }
         loop {
             if let Some(&seq) = self.suspects.front() {
-                if self.running > 0 {
+                if self.running > 0 || self.on_trial.is_some() {
                     return None;
                 }
                 self.suspects.pop_front();
@@ -233,7 +241,7 @@ impl Engine {
             return None;
         }
         self.claims.window.set(seq, State::Active(Suspicion::Crash));
-        self.is_running_suspect = true;
+        self.on_trial = Some(seq);
         self.started();
         Some(Call { rows: vec![row], crashes: Some(crashes + 1) })
     }
@@ -292,7 +300,7 @@ impl Engine {
 
     /// Learns how a call went. `deleted` says that the rows which are done were deleted with it.
     pub(crate) fn call_finished(&mut self, fates: Vec<(i64, Fate)>, deleted: bool, now: Instant) {
-        let was_suspect = std::mem::take(&mut self.is_running_suspect);
+        let was_suspect = self.on_trial.is_some();
         let mut sign = Sign::Nothing;
         for (seq, fate) in fates {
             let Some(entry) =
@@ -322,6 +330,7 @@ impl Engine {
             }
         }
         self.ended(sign, now);
+        self.end_settled_trial();
         if self.stopping {
             self.claims.window.release_unstarted();
         }

@@ -70,12 +70,16 @@ impl Handover {
             reading = before;
         }
         let follows_a_crash = self.worker.is_some() && reading.reader.is_some();
-        let subscription = match self.subscribe_after(reading, follows_a_crash, waiting).await {
+        let subscribing =
+            self.subscribe_after(store, inbox.lane, reading, follows_a_crash, waiting);
+        let subscription = match subscribing.await {
             Ok(subscription) => subscription,
-            Err(why) => {
+            Err(error) => {
                 // Another replica may have better luck.
-                self.resign(store, inbox.lane, follows_a_crash).await;
-                return Err(Error::Broker(why));
+                let may_have_left_unacked =
+                    follows_a_crash || self.subscriber.has_asked_to_consume();
+                self.resign(store, inbox.lane, may_have_left_unacked).await;
+                return Err(error);
             }
         };
         let ours = self.virtual_host.insert(subscription.virtual_host());
@@ -83,20 +87,23 @@ impl Handover {
         Ok(Some(subscription))
     }
 
-    async fn subscribe_after(
+    async fn subscribe_after<DB: Database>(
         &mut self,
+        store: &Store<DB>,
+        lane: Lane,
         reading: Reading,
         follows_a_crash: bool,
         waiting: impl Fn(String),
-    ) -> Result<Subscription, String> {
+    ) -> Result<Subscription, Error> {
         let next = reading.stream_offset.map(|last| StreamOffset::At(last.saturating_add(1)));
         let (stream_offset, began) = (Some(next.unwrap_or(StreamOffset::First)), Instant::now());
         loop {
             let alone = follows_a_crash && began.elapsed() < self.patience;
             match self.subscriber.subscribe(SubscribeOptions { stream_offset, alone }).await {
                 Err(why) if why.contains(NOT_ALONE) => waiting(why),
-                outcome => return outcome,
+                outcome => return outcome.map_err(Error::Broker),
             }
+            self.check(store, lane).await?;
         }
     }
 

@@ -95,6 +95,8 @@ struct Session {
     /// ordering keys. They stay unacked, and are tried again now and then.
     refused: Vec<(Incoming, Ack)>,
     refusal: Option<Error>,
+    /// While the reader is about to pause: the deliveries that it has stored but not acked.
+    acks_put_off: Option<Vec<Ack>>,
     next_check: Instant,
 }
 
@@ -149,13 +151,14 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
         let next_check = Instant::now() + HEARTBEAT;
         let mut session = Session {
             subscription,
-            backlog: Backlog::default(),
+            backlog: Backlog::unknown(),
             refused: Vec::new(),
             refusal: None,
+            acks_put_off: None,
             next_check,
         };
         let outcome = self.read(&mut session).await;
-        drop(session.refused);
+        drop((session.refused, session.acks_put_off));
         self.handover.end(&self.store, self.inbox.lane, session.subscription).await;
         outcome.and(session.refusal.map_or(Ok(()), Err))
     }
@@ -203,7 +206,16 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
 
     /// Stops the deliveries, and stores those that were on their way.
     async fn pause(&self, session: &mut Session) -> Result<(), Error> {
+        // Once the consumer is cancelled, the next reader cannot see that this one still holds
+        // deliveries. So they are stored first, and acked afterwards.
+        session.subscription.fill_prefetch().await;
+        session.acks_put_off = Some(Vec::new());
+        while let Some(Ok(first)) = session.subscription.next().now_or_never() {
+            self.take_batch(first, session).await?;
+        }
         session.subscription.pause().await;
+        let stored = session.acks_put_off.take().unwrap_or_default();
+        self.ack(stored, session).await;
         loop {
             match session.subscription.next().await {
                 Ok(first) => self.take_batch(first, session).await?,
@@ -232,6 +244,7 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
                 timeout(doubling([BUSY_POLL, STANDBY_POLL], checks), self.until.stopped()).await;
             self.check(session).await?;
         }
+        self.handover.check(&self.store, self.inbox.lane).await?;
         session.subscription.resume(None).await.map_err(|end| Error::Broker(end.into()))
     }
 
@@ -285,7 +298,7 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
             }
             let messages: Vec<_> = part.iter().map(|(incoming, _)| incoming.clone()).collect();
             match self.store(&messages).await {
-                Ok(()) => self.ack(part, session).await,
+                Ok(()) => self.ack(part.into_iter().map(|(_, ack)| ack).collect(), session).await,
                 Err(error) if fault::<DB>(&error) != Fault::RowRefused => return Err(error),
                 Err(_) if part.len() > 1 => parts.extend([part.split_off(part.len() / 2), part]),
                 Err(error) if matches!(messages[0].fate, Fate::Handle { .. }) => {
@@ -308,18 +321,21 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
         Ok(())
     }
 
-    async fn ack(&self, mut stored: Vec<(Incoming, Ack)>, session: &Session) {
-        let acks_all_before = session.refused.is_empty() && !self.recipient.takes_any_directly();
-        if let Some((_, last)) = stored.pop_if(|_| acks_all_before) {
+    async fn ack(&self, mut stored: Vec<Ack>, session: &mut Session) {
+        if let Some(put_off) = &mut session.acks_put_off {
+            return put_off.append(&mut stored);
+        }
+        let acks_all_before = session.refusal.is_none() && !self.recipient.takes_any_directly();
+        if let Some(last) = stored.pop_if(|_| acks_all_before) {
             return last.this_and_all_before().await;
         }
-        for (_, ack) in stored {
+        for ack in stored {
             ack.this_one().await;
         }
     }
 
-    /// Holds on to the deliveries through a short outage. After that they go back, since another
-    /// replica may have taken over and be waiting for them.
+    /// Holds on to the deliveries through a short outage, and after that for as long as this replica
+    /// is known to be the reader. Otherwise they go back, since another may be waiting for them.
     async fn store(&self, batch: &[Incoming]) -> Result<(), Error> {
         let storing = async {
             let mut failures = 0;
@@ -337,9 +353,20 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
                 sleep(doubling(DATABASE_BACKOFF, failures)).await;
             }
         };
-        let receipt = timeout(SERVER_DEADLINE, storing)
-            .await
-            .map_err(|_| Error::TimedOut(SERVER_DEADLINE))??;
+        let giving_up = async {
+            loop {
+                sleep(SERVER_DEADLINE).await;
+                self.errors.note(Use::Reader, Some(&Error::TimedOut(SERVER_DEADLINE)));
+                let check = timeout(HEARTBEAT, self.handover.check(&self.store, self.inbox.lane));
+                if self.handover.worker().is_none() || !matches!(check.await, Ok(Ok(()))) {
+                    return Error::TimedOut(SERVER_DEADLINE);
+                }
+            }
+        };
+        let receipt = tokio::select! {
+            receipt = storing => receipt?,
+            error = giving_up => return Err(error),
+        };
         let Receipt::Stored { stored, duplicates } = receipt else {
             return Err(Handover::taken_over());
         };

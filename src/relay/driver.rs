@@ -16,6 +16,7 @@ use crate::broker::verdict::{Report, Verdict};
 use crate::claims::Settled;
 use crate::claims::clock::Clock;
 use crate::claims::runner::{News, Runner};
+use crate::model::health::BrokerState;
 use crate::model::settings::Settings;
 use crate::store::Database;
 use crate::store::job::{Lane, Token};
@@ -38,6 +39,8 @@ pub(crate) struct Driver<'a, DB: Database> {
     has_connected: bool,
     settings: Settings,
     recording_host: JoinSet<Option<Settings>>,
+    has_asked_database: bool,
+    unreported: Option<BrokerState>,
 }
 
 impl<'a, DB: Database> Driver<'a, DB> {
@@ -55,6 +58,8 @@ impl<'a, DB: Database> Driver<'a, DB> {
             has_connected: false,
             settings: Settings::default(),
             recording_host: JoinSet::new(),
+            has_asked_database: false,
+            unreported: None,
             context,
             observer,
         }
@@ -89,6 +94,7 @@ impl<'a, DB: Database> Driver<'a, DB> {
             news = self.runner.next() => match news {
                 News::Job(outcome) => settled = self.engine.finished(outcome, Instant::now()),
                 News::Heartbeat(pulse) => {
+                    self.has_asked_database = true;
                     if self.engine.claims.heard_heartbeat(pulse.as_ref(), Instant::now()) {
                         self.runner.peers_changed();
                     }
@@ -106,8 +112,19 @@ impl<'a, DB: Database> Driver<'a, DB> {
                 self.engine.claims.poller.announce(arrivals, Instant::now());
             }
         }
+        self.report_broker();
         self.observer.settled(&settled, self.engine.claims.window.len());
         settled
+    }
+
+    /// Callers take "connected" to mean that messages flow, so that news waits until the relay has
+    /// asked for its lease and has agreed on the virtual host.
+    fn report_broker(&mut self) {
+        let is_ready = self.has_asked_database && self.recording_host.is_empty();
+        let is_due = |state: &mut BrokerState| is_ready || *state != BrokerState::Connected;
+        if let Some(state) = self.unreported.take_if(is_due) {
+            self.observer.broker(&state);
+        }
     }
 
     fn heard_settings(&mut self, settings: Settings) {
@@ -143,7 +160,8 @@ impl<'a, DB: Database> Driver<'a, DB> {
                     self.engine.verdict(seq, verdict, now);
                 }
                 Report::State(state) => {
-                    self.observer.broker(&state);
+                    self.unreported = Some(state.clone());
+                    self.report_broker();
                     self.engine.broker_changed(state, now);
                 }
                 Report::VirtualHost(name) => {

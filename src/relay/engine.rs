@@ -24,7 +24,6 @@ use crate::store::job::{Answer, Budget, Claimed, Failed, Position, Query, Token,
 use crate::tuning::{HOOK_BACKOFF, IDLE_POLL, ISOLATION_TIMEOUT, PIPELINE};
 
 /// The rows that only a relay looks for: those held back, and those that wait for the hook.
-#[derive(Default)]
 struct SideQueues {
     held: Held,
     /// Whether this relay may settle rows that wait for the hook, and whether there are any.
@@ -90,7 +89,11 @@ impl Engine {
     pub(crate) fn new(config: Arc<RelayConfig>, token: Token, now: Instant) -> Self {
         Self {
             claims: Claims::new(config.window, config.lease, token),
-            side: SideQueues { takes_confirmed: true, ..SideQueues::default() },
+            side: SideQueues {
+                held: Held::seeded(token.0 as u64),
+                takes_confirmed: true,
+                has_confirmed: false,
+            },
             isolation: Isolation::default(),
             broker: BrokerState::Connecting,
             serves_this_host: true,

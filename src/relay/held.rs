@@ -63,9 +63,14 @@ pub(super) struct Held {
     claims: VecDeque<(Vec<Destination>, usize)>,
     /// Whether the last step's claims have found rows for a destination that works.
     is_recovering: bool,
+    random: fastrand::Rng,
 }
 
 impl Held {
+    pub(super) fn seeded(seed: u64) -> Self {
+        Self { random: fastrand::Rng::with_seed(seed), ..Self::default() }
+    }
+
     /// The open circuit breaker that covers `to`, if any.
     fn open_breaker(&mut self, to: &Destination) -> Option<&mut Breaker> {
         let is_open = |breaker: &&mut Breaker| breaker.circuit.is_open();
@@ -75,6 +80,12 @@ impl Held {
 
     fn is_undeclared(&self, to: &Destination) -> bool {
         self.undeclared.iter().any(|held| held.covers(to))
+    }
+
+    /// Whether one cause holds back all of an exchange's routing keys.
+    fn holds_all_of(&self, exchange: &str) -> bool {
+        let is_whole = |held: &HeldBack| held.exchange == exchange && held.routing_key.is_none();
+        self.by_exchange.contains_key(exchange) || self.undeclared.iter().any(is_whole)
     }
 
     /// Whether the last send to `to` failed, or it is held back.
@@ -168,7 +179,13 @@ impl Held {
             let circuit =
                 &mut self.by_exchange.entry(to.exchange.clone()).or_insert_with(new).circuit;
             circuit.failed(tolerance, now);
-            self.has_changed |= circuit.is_open();
+            if circuit.is_open() {
+                self.has_changed = true;
+                // The exchange's circuit breaker will hear the answers that these are waiting for.
+                self.by_destination.retain(|other, breaker| {
+                    other.exchange != to.exchange || breaker.circuit.unanswered() == 0
+                });
+            }
         }
         if self.has_changed {
             self.start_scan();
@@ -209,8 +226,7 @@ impl Held {
             && std::mem::take(&mut self.is_recovering);
         match last {
             _ if stays => {}
-            // One circuit breaker covers the rest of this exchange's routing keys too.
-            Some(last) if self.by_exchange.contains_key(&last.exchange) => {
+            Some(last) if self.holds_all_of(&last.exchange) => {
                 self.scan = Some(Destination::new(last.exchange + "\u{1}", ""));
             }
             Some(last) => {
@@ -248,6 +264,10 @@ impl Held {
         let (mut working, mut probed, mut allowance) =
             (Vec::new(), Vec::<Destination>::new(), usize::MAX);
         let mut on_exchange = 0;
+        // There may be too few probes for all, so each round starts with another destination.
+        let first = self.random.usize(..self.listed.len());
+        let (mut costly, costly_share) = (0, COSTLY_PROBES.div_ceil(self.listed.len()));
+        self.listed.rotate_left(first);
         for to in std::mem::take(&mut self.listed) {
             let shares_breaker =
                 self.by_exchange.get(&to.exchange).is_some_and(|breaker| breaker.circuit.is_open());
@@ -262,8 +282,18 @@ impl Held {
             let follows =
                 shares_breaker && probed.last().is_some_and(|last| last.exchange == to.exchange);
             on_exchange = if follows { on_exchange + 1 } else { 1 };
-            let each = breaker.circuit.refill(clock) / on_exchange;
-            if each > 0 && probed.len() < most_probes {
+            let is_costly = breaker.circuit.probes() <= CHANNEL_FAILURES.probes;
+            if probed.len() >= most_probes || is_costly && costly >= COSTLY_PROBES {
+                continue;
+            }
+            let mut each = breaker.circuit.refill(clock);
+            if is_costly {
+                each = each.min(costly_share);
+                breaker.circuit.limit(each);
+            }
+            each /= on_exchange;
+            if each > 0 {
+                costly += usize::from(is_costly);
                 allowance = allowance.min(each);
                 probed.push(to);
             }

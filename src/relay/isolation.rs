@@ -5,6 +5,7 @@
 //! alone, on a channel of its own, and messages like it wait for the answer.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
@@ -53,7 +54,11 @@ struct Accepted {
 pub(super) struct Isolation {
     accepted: Accepted,
     trials: Vec<Trial>,
+    /// Messages whose trial took too long to wait for. Each still has its channel to itself.
+    slow: HashSet<i64>,
     waiting: BTreeMap<Risk, VecDeque<i64>>,
+    /// Risks take turns, so that those which keep failing do not starve the others.
+    last_turn: Option<Risk>,
 }
 
 impl Isolation {
@@ -103,8 +108,11 @@ impl Isolation {
     /// A waiting message whose risk is not being tried, and which is therefore worth another look.
     pub(super) fn next_waiting(&mut self, is_quiet: bool) -> Option<i64> {
         // If this many risks cannot be tried, there is no room for a trial at all.
-        let mut first_risks = self.waiting.keys().take(ISOLATED_AT_ONCE + 1);
-        let risk = first_risks.find(|risk| self.may_try(risk, is_quiet))?.clone();
+        let after_last = (self.last_turn.as_ref().map_or(Unbounded, Excluded), Unbounded);
+        let in_turn = self.waiting.range::<Risk, _>(after_last).take(ISOLATED_AT_ONCE + 1);
+        let mut risks = in_turn.chain(self.waiting.iter().take(ISOLATED_AT_ONCE + 1));
+        let risk = risks.find(|(risk, _)| self.may_try(risk, is_quiet))?.0.clone();
+        self.last_turn = Some(risk.clone());
         let queue = self.waiting.get_mut(&risk)?;
         let seq = queue.pop_front();
         if queue.is_empty() {
@@ -125,6 +133,9 @@ impl Isolation {
 
     /// Returns the risk that the message was sent alone for, if it still is alone.
     pub(super) fn end_trial(&mut self, seq: i64) -> Option<Risk> {
+        if self.slow.remove(&seq) {
+            return Some(Risk::ClosesChannel);
+        }
         let index = self.trials.iter().position(|trial| trial.seq == seq)?;
         Some(self.trials.swap_remove(index).risk)
     }
@@ -134,7 +145,11 @@ impl Isolation {
     pub(super) fn end_slow_trials(&mut self, clock: &mut Clock) -> Vec<i64> {
         let is_slow = |trial: &mut Trial| clock.reached(trial.began + ISOLATION_TIMEOUT);
         let ended: Vec<_> = self.trials.extract_if(.., is_slow).collect();
+        // A large body may simply still be on its way, so its size proves nothing yet.
+        let body_size = self.accepted.body_size;
         ended.iter().for_each(|trial| self.note_accepted(&trial.message));
+        self.accepted.body_size = body_size;
+        self.slow.extend(ended.iter().map(|trial| trial.seq));
         ended.iter().map(|trial| trial.seq).collect()
     }
 
@@ -189,6 +204,16 @@ mod tests {
             (isolation.next_waiting(true), isolation.risk_of(&message, Suspicion::None)),
             (Some(2), None)
         );
+    }
+
+    #[test]
+    fn a_slow_trial_still_answers_for_its_channel_and_proves_no_size() {
+        let message = Arc::new(Message::new("x", "k", vec![0; SAFE_BODY_SIZE + 1]));
+        let (mut isolation, began) = (Isolation::default(), Instant::now());
+        isolation.begin_trial(1, Risk::LargestYet, message.clone(), began);
+        assert_eq!(isolation.end_slow_trials(&mut Clock::at(began + ISOLATION_TIMEOUT)), [1]);
+        assert_eq!(isolation.risk_of(&message, Suspicion::None), Some(Risk::LargestYet));
+        assert_eq!(isolation.end_trial(1), Some(Risk::ClosesChannel));
     }
 
     #[test]

@@ -64,11 +64,11 @@ impl Link {
                         check(batch);
                         let outcome =
                             runs.then(|| table.settle(batch, *token, now)).filter(|_| is_up);
-                        JobOutcome::Settled(outcome.unwrap_or_else(|| Unsettled {
+                        JobOutcome::Settled(Box::new(outcome.unwrap_or_else(|| Unsettled {
                             busy: batch.iter().map(|(seq, _)| *seq).collect(),
                             error: Some(Error::TimedOut(Default::default())),
                             ..Unsettled::default()
-                        }))
+                        })))
                     }
                 }),
             };

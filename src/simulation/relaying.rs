@@ -280,7 +280,7 @@ impl World<'_> {
 
     fn is_done(&self) -> bool {
         let is_idle =
-            |relay: &Relay| relay.engine.claims.window.len() == 0 && !relay.wire.is_busy();
+            |relay: &Relay| relay.engine.claims.window.is_empty() && !relay.wire.is_busy();
         self.accepted.len() as i64 >= self.case.messages
             && self.uncommitted.len() + self.shared.table.rows.len() + self.shared.table.dead.len()
                 == 0

@@ -47,11 +47,11 @@ pub(crate) struct Snapshot {
 /// consumer's letter goes straight back to its consumer, unless it is given another destination.
 const REPLAY: &str = "
     INSERT INTO outbox_messages (seq, token, lease_until, enqueued_at, due_at, mandatory, id, lane,
-        exchange, routing_key, ordering_key, idempotency_key, history, properties, body)
+        exchange, routing_key, ordering_key, idempotency_key, history, properties, body, is_replay)
     SELECT seq, $2, {now}, enqueued_at, {now}, mandatory, id, CASE WHEN $3 + $5 = 0 THEN lane ELSE 0 END,
         CASE WHEN $3 = 1 THEN $4 WHEN $5 = 0 AND lane > 0 THEN origin_exchange ELSE exchange END,
         CASE WHEN $5 = 1 THEN $6 WHEN $3 = 0 AND lane > 0 THEN origin_routing_key ELSE routing_key END,
-        ordering_key, idempotency_key, history, properties, body
+        ordering_key, idempotency_key, history, properties, body, 1
     FROM outbox_dead_letters WHERE seq = ANY($1)";
 
 /// These messages will never be handled from here, so their ids are free to arrive again. The id of

@@ -98,14 +98,18 @@ const CLAIM_ROWS: Routine = Routine {
             WHERE seq = ANY($2) AND place = {in_line} AND {claimable} FOR UPDATE SKIP LOCKED"],
 };
 
+/// Skips rows that a transaction is cancelling, since that transaction wakes the key itself.
 const WAKE: &str = "
-    UPDATE outbox_messages SET place = {in_line} WHERE place = {behind} AND seq = ANY(ARRAY(
-        SELECT m.seq FROM unnest($2) AS given (value) CROSS JOIN outbox_messages AS m
-        WHERE m.seq = ANY(ARRAY(
-            SELECT seq FROM outbox_messages
-            WHERE lane = $1 AND ordering_key IS NOT NULL AND place > 0
-              AND ordering_key BETWEEN given.value AND given.value
-            ORDER BY ordering_key, seq LIMIT $3))))";
+    UPDATE outbox_messages SET place = {in_line} WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM outbox_messages WHERE place = {behind} AND seq = ANY(ARRAY(
+            SELECT m.seq FROM unnest($2) AS given (value) CROSS JOIN outbox_messages AS m
+            WHERE m.seq = ANY(ARRAY(
+                SELECT seq FROM outbox_messages
+                WHERE lane = $1 AND ordering_key IS NOT NULL AND place > 0
+                  AND ordering_key BETWEEN given.value AND given.value
+                ORDER BY ordering_key, seq LIMIT $3))))
+        FOR UPDATE SKIP LOCKED))
+    RETURNING ordering_key";
 
 /// The first columns of a query on [`OBSTACLES`].
 struct Obstacle {
@@ -200,7 +204,7 @@ impl<DB: Database> Store<DB> {
         self.run(Access::Write, |mut session| {
             Box::pin(async move {
                 let obstacles = session.obstacles(lane, keys).await?;
-                let woken = session.wake_asleep(lane, &obstacles).await?;
+                let woken = session.wake(lane, &asleep(&obstacles)).await?;
                 Ok(Answer::Tidied { woken, unfinished: session.set_aside(lane, &obstacles).await? })
             })
         })
@@ -258,24 +262,18 @@ impl<DB: Database> Session<'_, '_, DB> {
         rows.iter().map(|row| Ok((row.text(0)?, Obstacle::read(row)?))).collect()
     }
 
-    async fn wake_asleep(
-        &mut self,
-        lane: Lane,
-        obstacles: &[(String, Obstacle)],
-    ) -> Result<Vec<String>, Error> {
-        let keys = asleep(obstacles);
-        self.wake(lane, &keys).await?;
-        Ok(keys)
-    }
-
-    /// Puts the first rows of each key back in line. Whoever works those off wakes the next. Waking
-    /// too early is harmless, since a row in line still waits for every earlier row.
-    pub(super) async fn wake(&mut self, lane: Lane, keys: &[String]) -> Result<(), Error> {
-        if !keys.is_empty() {
-            let params = [Param::Int(lane.0), Param::Texts(keys), Param::count(share(keys))];
-            self.execute(Sql::Fresh(WAKE), &params).await?;
+    /// Puts the first rows of each key back in line, and returns the keys that had any. Whoever works
+    /// those off wakes the next. Waking too early is harmless, since a row in line still waits for
+    /// every earlier row.
+    pub(super) async fn wake(&mut self, lane: Lane, keys: &[String]) -> Result<Vec<String>, Error> {
+        if keys.is_empty() {
+            return Ok(Vec::new());
         }
-        Ok(())
+        let params = [Param::Int(lane.0), Param::Texts(keys), Param::count(share(keys))];
+        let mut woken = self.fetch_texts(Sql::Fresh(WAKE), &params).await?;
+        woken.sort_unstable();
+        woken.dedup();
+        Ok(woken)
     }
 
     /// Moves rows of stuck keys out of line. Returns the keys that may have more to move.

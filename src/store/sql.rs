@@ -18,7 +18,7 @@ const FRAGMENTS: &[(&str, &str)] = &[
     // The second column of the index `outbox_messages_ready`, which it must match to the letter.
     (
         "{range}",
-        "(CASE WHEN place = 1 THEN 1 WHEN ordering_key IS NOT NULL THEN 2 WHEN due_at > enqueued_at THEN 1 ELSE 0 END)",
+        "(CASE WHEN place = 1 THEN 1 WHEN ordering_key IS NOT NULL THEN 2 WHEN due_at > enqueued_at AND is_replay = 0 THEN 1 ELSE 0 END)",
     ),
     // A row is free if it is unclaimed, or its token's worker is gone. `$1` is the asker's own token.
     // `lease_until` protects a claim by a worker that joined after this statement's snapshot, and a

@@ -71,7 +71,7 @@ pub(super) async fn drain<DB: Database>(
                     let mut unsettled = store.settle(batch, token).await;
                     unsettled.error.take().map_or(Ok(()), Err)?;
                     last_work = now;
-                    JobOutcome::Settled(unsettled)
+                    JobOutcome::Settled(Box::new(unsettled))
                 }
             };
             settled.extend(engine.finished(outcome, now));
@@ -80,7 +80,7 @@ pub(super) async fn drain<DB: Database>(
         observer.settled(&settled, engine.claims.window.len());
         observer.progress(&mut engine, &clock);
         publisher.board().post(&settled);
-        now = if is_busy { now + Duration::from_millis(1) } else { clock.wake };
+        now += if is_busy { Duration::from_millis(1) } else { IDLE_POLL };
         if !is_busy && now - last_work > QUIET {
             let stats = store.stats().await?;
             let left_for_others = if config.has_hook { 0 } else { stats.awaiting_hook };

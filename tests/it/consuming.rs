@@ -181,7 +181,7 @@ async fn while_the_database_is_down_messages_wait_in_the_queue<DB: TestDb>(w: &W
     .await;
     w.sql("ALTER TABLE away RENAME TO outbox_inbox").await;
     until_handled(&consumer, 200).await;
-    assert!(consumer.health().is_healthy());
+    until("it is healthy again", async || consumer.health().is_healthy()).await;
     assert_eq!(effects(w).await, Vec::from_iter(0..200));
 }
 

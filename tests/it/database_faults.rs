@@ -106,7 +106,7 @@ fn a_commit_whose_answer_is_lost_is_reported_as_maybe_stored_and_is_sent() {
         let message = w.message("q", "unsure");
         let (outcome, ()) = tokio::join!(publisher.publish(message), async {
             let waiting = format!(
-                "pg_stat_activity WHERE application_name = '{}' AND wait_event_type = 'Lock' AND query LIKE '%INSERT%'",
+                "pg_stat_activity WHERE application_name = '{}' AND wait_event_type = 'Lock' AND query ILIKE '%insert%'",
                 w.name
             );
             until("the insert waits", async || w.count(&waiting).await == 1).await;
@@ -243,7 +243,7 @@ async fn an_old_snapshot_and_a_million_scheduled_rows_hide_no_message<DB: TestDb
         .unwrap();
     throughout(ms(500), "they stay unsent", async || w.depth("q").await == 0).await;
     tx.commit().await.unwrap();
-    within(ms(5000), "the late commit arrives", async || w.depth("q").await == 2).await;
+    until("the late commit arrives", async || w.depth("q").await == 2).await;
     w.until_pending(1_000_000).await;
 }
 

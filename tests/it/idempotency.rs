@@ -96,6 +96,8 @@ async fn an_expired_key_is_free_and_the_relay_prunes_it<DB: TestDb>(w: &World<DB
                 .all(|one| !one.is_duplicate())
         );
         tx.commit().await.unwrap();
+        // A key lasts for as long as its message waits.
+        w.cli("relay --until-empty").await.ok();
     }
     let _publisher = w.start().await;
     until("they are pruned", async || w.count("outbox_idempotency_keys").await == 1).await;

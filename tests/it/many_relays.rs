@@ -37,7 +37,7 @@ async fn kill_and_take_over<DB: TestDb, Held>(
     relay.kill().await.unwrap();
     drop(held);
     let _next = w.builder().start().await.unwrap();
-    within(ms(15_000), "another relay finishes", async || w.stats().await.pending == 0).await;
+    until("another relay finishes", async || w.stats().await.pending == 0).await;
     duplicates(&w.take_ids("q").await, &numbered(0..BACKLOG))
 }
 

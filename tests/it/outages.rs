@@ -60,7 +60,7 @@ async fn notices<DB: TestDb>(w: &World<DB>, fault: fn(&mut Faults)) {
     w.drained().await;
     proxy.set(fault);
     publisher.publish_all(w.messages("q", 1..100)).await.unwrap();
-    within(ms(30_000), "it notices", async || {
+    until("it notices", async || {
         let health = publisher.health();
         health.broker != BrokerState::Connected || !health.held_back.is_empty()
     })
@@ -98,14 +98,20 @@ async fn a_refused_connection_is_explained_and_leaks_nothing<DB: TestDb>(w: &Wor
         [proxy.url.parse().unwrap(), proxy.url.parse().unwrap()];
     (wrong[0].authority.userinfo.password, wrong[1].vhost) = ("wrong".into(), "nowhere".into());
     let [password, vhost] = wrong.map(|uri| uri.to_string());
+    // The unknown virtual host comes first, before the outbox has recorded one.
     for (url, cause) in
-        [(password, "Login was refused"), (vhost, "vhost nowhere not found"), (closed, "refused")]
+        [(vhost, "vhost nowhere not found"), (password, "Login was refused"), (closed, "refused")]
     {
         let publisher = w.builder_at(&url).start().await.unwrap();
         until("it fails", async || matches!(publisher.health().broker, BrokerState::Down(_))).await;
         assert!(publisher.health().broker.to_string().contains(cause), "{publisher:?}");
         publisher.shutdown(PATIENCE).await.unwrap();
 
+        if cause.contains("vhost") {
+            // The URLs of a list must agree on the virtual host.
+            assert!(Broker::urls([&url, &proxy.url]).is_err());
+            continue;
+        }
         // It tries each URL of a list at once, so 100 tries take no backoff. The last one works.
         let good = w.proxy().await;
         good.set(|faults| faults.down = true);

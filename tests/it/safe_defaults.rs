@@ -250,10 +250,9 @@ async fn assert_a_slow_hook_causes_no_duplicate<DB: TestDb, F>(
     proxy.set(|faults| faults.withhold = Some("withheld"));
     until("the hook accepts three", async || {
         // On SQLite the hook holds the write lock, so nobody can renew or claim meanwhile.
-        let now = now_in_millis();
-        let lapsed =
-            format!("outbox_messages WHERE routing_key = 'withheld' AND lease_until < {now}");
-        assert!(!DB::POSTGRES || w.count(&lapsed).await == 0, "claims lapse behind the hook");
+        let lapsed = "outbox_messages WHERE routing_key = 'withheld'
+                      AND token NOT IN (SELECT token FROM outbox_workers)";
+        assert!(!DB::POSTGRES || w.count(lapsed).await == 0, "claims lapse behind the hook");
         w.count("hooked").await >= 3
     })
     .await;

@@ -75,11 +75,8 @@ async fn a_clash_is_named_and_loses_nothing<DB: TestDb>(w: &World<DB>) {
     let builder = w.builder().topology(topology).retry_policy(quick_retries(1));
     let publisher = builder.start().await.unwrap();
     let receipt = publisher.publish(w.message("q", "new")).await.unwrap();
-    until(
-        "health names it",
-        async || matches!(publisher.health().broker, BrokerState::Down(why) if names_it(&why)),
-    )
-    .await;
+    let is_named = async || publisher.health().undeclared.iter().any(|why| names_it(why));
+    until("health names it", is_named).await;
     assert_eq!(w.take_ids("q").await, ["old"]);
     w.remove_queue("q").await;
     assert_eq!(receipt.wait(PATIENCE).await, Outcome::Confirmed);

@@ -182,26 +182,30 @@ impl Subscription {
         (self.consumer, self.end) = (None, Some(End::Closed(why)));
     }
 
-    /// Stops the deliveries. [`next`](Self::next) then yields those that were already on their way,
-    /// and after them [`End::Paused`], or [`End::Closed`] if pausing failed.
-    ///
-    /// If those deliveries exceed `Feed::prefetch_bytes`, this returns before they have all been
-    /// read. So go on calling `next`, and using or dropping each [`Ack`], until the end comes.
-    ///
-    /// Send no acks while this runs. If this future is dropped, end the subscription.
-    pub(crate) async fn pause(&mut self) {
-        if self.pausing {
-            return;
-        }
-        // A quorum queue requeues what it has sent but the channel has not yet passed on when the
-        // cancel arrives. So first let the prefetch fill up, or the queue fall quiet. A stall
-        // counts as quiet: the broker fills the prefetch whether or not the socket is read.
+    /// Lets the prefetch fill up, or the queue fall quiet. Call this before [`pause`](Self::pause),
+    /// and send no acks in between: a quorum queue requeues what it has sent but the channel has not
+    /// yet passed on when the cancel arrives.
+    pub(crate) async fn fill_prefetch(&mut self) {
+        // A stall counts as quiet: the broker fills the prefetch whether or not the socket is read.
         let deadline = Instant::now() + LONGEST_WAIT_FOR_QUIET;
         while self.end.is_none()
             && self.unacked.count() < self.prefetch.into()
             && Instant::now() < deadline
             && timeout(QUIET, self.receive()).await.is_ok()
         {}
+    }
+
+    /// Stops the deliveries. [`next`](Self::next) then yields those that were already on their way,
+    /// and after them [`End::Paused`], or [`End::Closed`] if pausing failed.
+    ///
+    /// If those deliveries exceed `Feed::prefetch_bytes`, this returns before they have all been
+    /// read. So go on calling `next`, and using or dropping each [`Ack`], until the end comes.
+    ///
+    /// If this future is dropped, end the subscription.
+    pub(crate) async fn pause(&mut self) {
+        if self.pausing {
+            return;
+        }
         let Some(consumer) = &self.consumer else { return };
         self.pausing = true;
         let cancelled = tokio::select! {

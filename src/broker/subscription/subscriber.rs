@@ -60,7 +60,13 @@ impl Feed {
         ConfigError::unless(named, "queue", "1 to 255 bytes, with no NUL")?;
         ConfigError::unless(self.prefetch > 0, "prefetch", "at least 1")?;
         let dialer = Dialer::new(self.broker.clone(), self.topology.clone());
-        Ok(Subscriber { dialer, feed: self.clone(), known_not_stream: false, isolate_next: false })
+        Ok(Subscriber {
+            dialer,
+            feed: self.clone(),
+            known_not_stream: false,
+            has_asked_to_consume: false,
+            isolate_next: false,
+        })
     }
 }
 
@@ -81,6 +87,7 @@ pub(crate) struct Subscriber {
     /// Saves asking again, which costs an error in the broker's log. Forgotten at any sign that the
     /// queue was deleted, since it may come back as a stream.
     known_not_stream: bool,
+    has_asked_to_consume: bool,
     /// Whether the next subscription takes one message at a time.
     ///
     /// Only for [`Broker::connect_with`], whose frames cannot be filtered. There lapin closes the
@@ -103,12 +110,18 @@ impl Subscriber {
         self.feed.prefetch = prefetch;
     }
 
+    /// Whether the last attempt got so far that the broker may have sent it deliveries.
+    pub(crate) fn has_asked_to_consume(&self) -> bool {
+        self.has_asked_to_consume
+    }
+
     /// One attempt, after a wait that grows while attempts fail. The error is fit for logs and
     /// health.
     pub(crate) async fn subscribe(
         &mut self,
         options: SubscribeOptions,
     ) -> Result<Subscription, String> {
+        self.has_asked_to_consume = false;
         let (connected, declarer) = self.dialer.dial().await?;
         match self.open(connected.clone(), declarer, options).await {
             Ok(subscription) => Ok(subscription),
@@ -145,6 +158,7 @@ impl Subscriber {
         let isolating = self.isolate_next;
         let opening = Subscription::open(connected, &self.feed, is_stream, isolating, retrying);
         let mut subscription = answer(opening).await?;
+        self.has_asked_to_consume = true;
         subscription.resume(options.stream_offset).await?;
         self.known_not_stream = !is_stream;
         Ok(subscription)

@@ -77,9 +77,10 @@ async fn pausing_requeues_nothing_and_resuming_keeps_the_order() {
             let mut paused = false;
             while let Ok((received, ack)) = next {
                 bodies.push(received.body[0]);
-                assert_eq!(crate::Delivery::new(received).redeliveries(), 0);
+                assert!(!received.redelivered);
                 ack.this_one().await;
                 if !std::mem::replace(&mut paused, true) {
+                    subscription.fill_prefetch().await;
                     subscription.pause().await;
                 }
                 next = subscription.next().await;
@@ -162,6 +163,7 @@ async fn a_pause_during_a_stall_stays_within_the_budget_and_requeues_nothing() {
         let mut numbers = Vec::new();
         while numbers.len() < LARGE_BODIES.into() {
             subscription.resume(None).await.unwrap();
+            subscription.fill_prefetch().await;
             subscription.pause().await;
             if numbers.is_empty() {
                 assert_eq!(subscription.resume(None).await, Err(End::Paused));
@@ -169,7 +171,7 @@ async fn a_pause_during_a_stall_stays_within_the_budget_and_requeues_nothing() {
             while let Ok((received, ack)) = subscription.next().await {
                 assert!(budget.held() <= BUDGET + LARGE, "{kind}");
                 numbers.push(received.body[0]);
-                assert_eq!(crate::Delivery::new(received).redeliveries(), 0, "{kind}");
+                assert!(!received.redelivered, "{kind}");
                 ack.this_one().await;
             }
             assert_eq!(subscription.next().await.err(), Some(End::Paused));
@@ -186,6 +188,7 @@ async fn acks_go_out_while_a_reply_is_stuck_behind_deliveries() {
     let mut subscriber = scratch.feed.subscriber().unwrap();
     let mut subscription = subscriber.subscribe(FROM_THE_START).await.unwrap();
     subscription.connected.budget.until_stalled().await;
+    subscription.fill_prefetch().await;
     subscription.pause().await;
     let (_, ack) = subscription.next().await.unwrap();
     let unacked = subscription.unacked.count();
