@@ -75,17 +75,20 @@ const FIRST_IN_LINE: &str = "
       AND ordering_key BETWEEN k.name AND k.name
     ORDER BY ordering_key, seq LIMIT $4";
 
+/// One row for each key, since a row costs the client far more than its bytes. The last column lists
+/// `seq:size`, with no size for a row that cannot be claimed.
 const FRONTS: Routine = Routine {
     name: "fronts",
     parameters: "bigint, bigint, text[], bigint",
-    returns: Returns::Rows(&["text", "bigint", "bigint", "boolean", "bigint", "integer"]),
+    returns: Returns::Rows(&["text", "bigint", "bigint", "boolean", "text"]),
     impatient: false,
     sql: &[
         OBSTACLES,
-        "SELECT k.name, k.letter, k.aside, k.is_behind, m.seq, CASE WHEN {claimable} THEN {size} END
-         FROM obstacles AS k LEFT JOIN outbox_messages AS m ON k.letter IS NULL AND m.seq = ANY(ARRAY(",
+        "SELECT k.name, k.letter, k.aside, k.is_behind, coalesce((
+             SELECT string_agg(m.seq || CASE WHEN {claimable} THEN ':' || ({size}) ELSE ':' END, ',')
+             FROM outbox_messages AS m WHERE k.letter IS NULL AND m.seq = ANY(ARRAY(",
         FIRST_IN_LINE,
-        "))",
+        "))), '') FROM obstacles AS k",
     ],
 };
 
@@ -175,18 +178,15 @@ impl<DB: Database> Store<DB> {
         let params =
             [Param::Int(token.0), Param::Int(lane.0), Param::Texts(keys), Param::count(depth)];
         let rows = self.fetch(Access::ReadRoutine, (&FRONTS).into(), &params).await?;
-        let mut by_key: HashMap<&[u8], (Obstacle, Vec<_>)> = HashMap::default();
-        for row in &rows {
-            let found = (Obstacle::read(row)?, Vec::new());
-            let (_, in_line) = by_key.entry(row.bytes(0)?.unwrap_or_default()).or_insert(found);
-            let size = row.maybe_int(5)?.map(|size| size.try_into().unwrap_or(0));
-            in_line.extend(row.maybe_int(4)?.map(|seq| (seq, size)));
-        }
-        let front = |key: &String| {
-            let (obstacle, in_line) = by_key.remove(key.as_bytes())?;
-            Some(obstacle.front(key.clone(), in_line, depth))
+        let front = |row: &Row<DB>| {
+            let listed = row.text(4)?;
+            let in_line = listed.split(',').filter_map(|one| {
+                let (seq, size) = one.split_once(':')?;
+                Some((seq.parse().ok()?, size.parse().ok()))
+            });
+            Ok(Obstacle::read(row)?.front(row.text(0)?, in_line.collect(), depth))
         };
-        Ok(keys.iter().filter_map(front).collect())
+        rows.iter().map(front).collect()
     }
 
     /// Returns the rows that it could claim, in order. A run may have gaps.
