@@ -19,7 +19,7 @@ use super::clock::Clock;
 use super::wakeup::Wakeup;
 use super::window::{EndedRun, Window};
 use crate::store::job::{Beyond, Budget, Claimed, Front, Query};
-use crate::tuning::{BATCHES_PER_WINDOW, PAGE, TRACKED_KEYS};
+use crate::tuning::{BATCHES_PER_WINDOW, PAGE, PROBE_ROUND, TRACKED_KEYS};
 use crate::util::backoff::Pacer;
 
 /// What is left of a key's front.
@@ -56,6 +56,9 @@ pub(super) struct KeyQueue {
     pub(super) wakeup: Wakeup,
     /// Whether the last query listed keys. They get their turn first, or listing could go on for ever.
     just_listed: bool,
+    /// Keys that other workers hold are listed again and again, so listing rests after meeting them.
+    next_listing: Option<Instant>,
+    listing_pacer: Pacer,
     scan: Scan,
 }
 
@@ -67,7 +70,7 @@ impl KeyQueue {
         clock: &mut Clock,
     ) -> Option<Query> {
         let listing_waits = std::mem::take(&mut self.just_listed) && !self.unread.is_empty();
-        if !listing_waits && self.wakeup.begin(clock) {
+        if !listing_waits && clock.reached(self.next_listing) && self.wakeup.begin(clock) {
             return Some(Query::RecentKeys { since: self.since });
         }
         if !self.asleep.is_empty() {
@@ -204,8 +207,18 @@ impl KeyQueue {
         keys.into_iter().for_each(|key| self.list(key));
     }
 
-    pub(super) fn read_fronts(&mut self, asked: &[String], fronts: Vec<Front>) {
+    pub(super) fn read_fronts(
+        &mut self,
+        asked: &[String],
+        fronts: Vec<Front>,
+        cost: Duration,
+        now: Instant,
+    ) {
         self.forget(asked);
+        let is_taken = |front: &&Front| front.rows.is_empty() && front.then == Beyond::More;
+        let taken = fronts.iter().filter(is_taken).count() as f64 / asked.len().max(1) as f64;
+        let rest = self.listing_pacer.rest_after(cost.mul_f64(taken)).min(PROBE_ROUND);
+        self.next_listing = (taken > 0.0).then_some(now + rest).max(self.next_listing);
         for Front { key, rows, then } in fronts {
             match then {
                 _ if !rows.is_empty() => {
@@ -275,7 +288,12 @@ mod tests {
         queue.listed_recent(key.clone(), false, 0, Instant::now());
         assert!(matches!(next(&mut queue), Some(Query::Fronts { keys, .. }) if keys == key));
         let rows = seqs.iter().map(|seq| (*seq, 1)).collect();
-        queue.read_fronts(&key, vec![Front { key: "k".into(), rows, then }]);
+        queue.read_fronts(
+            &key,
+            vec![Front { key: "k".into(), rows, then }],
+            Duration::ZERO,
+            Instant::now(),
+        );
         queue
     }
 

@@ -171,7 +171,7 @@ impl Poller {
             }
             (_, Answer::Keys { keys, more }) => self.keys.listed_recent(keys, more, floor, now),
             (Query::Fronts { keys, .. }, Answer::Fronts(fronts)) => {
-                self.keys.read_fronts(keys, fronts)
+                self.keys.read_fronts(keys, fronts, cost, now)
             }
             (_, Answer::Tidied { woken, unfinished }) => {
                 self.keys.tidied(woken, unfinished, cost, now)

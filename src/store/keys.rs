@@ -68,15 +68,16 @@ const OBSTACLES: &str = "
         SELECT name, letter, wanted.seq AS aside, coalesce(a.place = {behind}, false) AS is_behind
         FROM wanted LEFT JOIN outbox_messages AS a ON a.seq BETWEEN wanted.seq AND wanted.seq)";
 
-/// The first `$4` rows of the key `k.name` that are in line.
-const FIRST_IN_LINE: &str = "
+/// The rows of the key `k.name` that are in line. A limit goes after it.
+const IN_LINE: &str = "
     SELECT seq FROM outbox_messages
     WHERE lane = $2 AND ordering_key IS NOT NULL AND place = {in_line}
       AND ordering_key BETWEEN k.name AND k.name
-    ORDER BY ordering_key, seq LIMIT $4";
+    ORDER BY ordering_key, seq";
 
 /// One row for each key, since a row costs the client far more than its bytes. The last column lists
-/// `seq:size`, with no size for a row that cannot be claimed.
+/// `seq:size`, with no size for a row that cannot be claimed. A key whose first row is claimed is
+/// read no further.
 const FRONTS: Routine = Routine {
     name: "fronts",
     parameters: "bigint, bigint, text[], bigint",
@@ -85,10 +86,14 @@ const FRONTS: Routine = Routine {
     sql: &[
         OBSTACLES,
         "SELECT k.name, k.letter, k.aside, k.is_behind, coalesce((
-             SELECT string_agg(m.seq || CASE WHEN {claimable} THEN ':' || ({size}) ELSE ':' END, ',')
-             FROM outbox_messages AS m WHERE k.letter IS NULL AND m.seq = ANY(ARRAY(",
-        FIRST_IN_LINE,
-        "))), '') FROM obstacles AS k",
+             SELECT CASE WHEN {claimable} THEN (
+                 SELECT string_agg(seq || CASE WHEN {claimable} THEN ':' || ({size}) ELSE ':' END, ',')
+                 FROM outbox_messages WHERE seq = ANY(ARRAY(",
+        IN_LINE,
+        "    LIMIT $4))) ELSE seq || ':' END
+             FROM outbox_messages WHERE k.letter IS NULL AND seq = ANY(ARRAY(",
+        IN_LINE,
+        " LIMIT 1))),'') FROM obstacles AS k",
     ],
 };
 
@@ -304,7 +309,7 @@ impl<DB: Database> Session<'_, '_, DB> {
             "UPDATE outbox_messages SET place = {{behind}} WHERE ctid = ANY(ARRAY(
                  SELECT ctid FROM outbox_messages WHERE place = {{in_line}} AND {{claimable}} AND seq = ANY(ARRAY(
                      SELECT m.seq FROM (SELECT value AS name FROM unnest($3) AS given (value)) AS k
-                     CROSS JOIN outbox_messages AS m WHERE m.seq = ANY(ARRAY({FIRST_IN_LINE}))))
+                     CROSS JOIN outbox_messages AS m WHERE m.seq = ANY(ARRAY({IN_LINE} LIMIT $4))))
                  FOR UPDATE SKIP LOCKED))
              RETURNING ordering_key"
         );
