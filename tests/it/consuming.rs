@@ -113,8 +113,9 @@ async fn consuming_resumes_after_the_broker_restarts<DB: TestDb>(w: &World<DB>) 
     });
     let consumer = consumer.await;
     w.enqueue(w.messages("q", 0..1)).await;
-    until("its channel is closed, and it comes again", async || consumer.health().duplicates == 1)
-        .await;
+    // The message was acked when it was stored, so the slow handler costs no second delivery.
+    until_handled(&consumer, 1).await;
+    assert_eq!(consumer.health().duplicates, 0);
     server.kill().await;
     w.enqueue(w.messages("q", 1..100)).await;
     server.start().await;

@@ -234,9 +234,11 @@ async fn a_released_consumer_beside_a_new_one_has_each_effect_once<DB: TestDb>(w
     set_up_with_the_release(w).await;
     let released_replica = released(w, "service", &["consume", &w.named("q")]);
     let mut sent = 0;
-    // Each message is sent twice, so that the replicas get copies of each other's.
+    // Two messages in three are sent twice, so that the replicas get copies of each other's. The new
+    // replica stores a copy first nearly every time, so the released one needs the third.
+    let copies = |number: usize| std::iter::repeat_n(number, 1 + (number % 3).min(1));
     let mut send_more = async |count: usize| {
-        w.send_ids("q", (sent..sent + count).flat_map(|number| [number; 2])).await;
+        w.send_ids("q", (sent..sent + count).flat_map(copies)).await;
         sent += count;
         sent
     };
