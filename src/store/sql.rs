@@ -41,6 +41,7 @@ const FRAGMENTS: &[(&str, &str)] = &[
 /// its planner settings and lock timeout, so that it takes one round trip and needs no transaction.
 ///
 /// Those functions are part of the schema: once released, changing a routine needs a migration.
+#[cfg_attr(not(feature = "postgres"), allow(dead_code, reason = "only Postgres needs the types"))]
 pub(crate) struct Routine {
     pub(super) name: &'static str,
     /// The Postgres types of `$1`, `$2` and so on.
@@ -52,6 +53,7 @@ pub(crate) struct Routine {
     pub(super) sql: &'static [&'static str],
 }
 
+#[cfg_attr(not(feature = "postgres"), allow(dead_code, reason = "only Postgres needs the types"))]
 pub(super) enum Returns {
     /// Rows with these Postgres types.
     Rows(&'static [&'static str]),
