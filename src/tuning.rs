@@ -93,6 +93,9 @@ pub(crate) const HOOK_BACKOFF: [Duration; 2] = [ms(400), ms(60_000)];
 pub(crate) const BACKLOG_ROWS: usize = 2048;
 /// The same for large bodies: two default windows.
 pub(crate) const BACKLOG_BYTES: usize = 64 << 20;
+/// A reader takes one more batch after resting this long, well before RabbitMQ's consumer timeout
+/// (five minutes or more) would close its channel, or a usual `x-expires` delete its queue.
+pub(crate) const LONGEST_READER_REST: Duration = ms(120_000);
 /// How often a replica checks whether the reader has gone, and a resting reader its backlog.
 pub(crate) const STANDBY_POLL: Duration = ms(250);
 /// How long a new reader waits, at least, for the broker to drop a dead reader's connection.

@@ -92,6 +92,8 @@ CREATE TABLE outbox_consumers (
     prefetch      BIGINT NOT NULL DEFAULT 0,
     -- For a stream, the offset of the last message stored.
     stream_offset BIGINT,
+    -- A hash of the stream's message at offset 0, which tells it from a later stream with its name.
+    stream_identity BIGINT,
     UNIQUE (queue, name)
 );
 
@@ -110,6 +112,22 @@ CREATE TABLE outbox_sent (
 );
 
 CREATE INDEX outbox_sent_at ON outbox_sent (sent_at);
+
+-- Version 1 takes a consumer's stored message for one to send. Its cancel would delete the message,
+-- and its replay would send the letter to an inbox that drops it as a duplicate.
+CREATE FUNCTION outbox_guard_received() RETURNS trigger
+LANGUAGE plpgsql SET search_path FROM CURRENT SET enable_seqscan = off AS $$
+BEGIN
+    IF EXISTS (SELECT 1 FROM outbox_messages WHERE seq = coalesce(NEW.seq, OLD.seq)
+               AND CASE TG_OP WHEN 'INSERT' THEN lane > 0 ELSE is_replay = 0 END) THEN
+        RAISE 'a consumer of a later release holds this message; upgrade this program';
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER outbox_guard_cancel AFTER INSERT ON outbox_withdrawn
+FOR EACH ROW EXECUTE FUNCTION outbox_guard_received();
+CREATE TRIGGER outbox_guard_replay AFTER DELETE ON outbox_dead_letters
+FOR EACH ROW WHEN (OLD.lane > 0) EXECUTE FUNCTION outbox_guard_received();
 
 -- A role that may write messages needs the same rights on the new tables.
 DO $$

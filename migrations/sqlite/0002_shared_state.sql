@@ -82,6 +82,8 @@ CREATE TABLE outbox_consumers (
     prefetch      INTEGER NOT NULL DEFAULT 0,
     -- For a stream, the offset of the last message stored.
     stream_offset INTEGER,
+    -- A hash of the stream's message at offset 0, which tells it from a later stream with its name.
+    stream_identity INTEGER,
     UNIQUE (queue, name)
 );
 
@@ -100,5 +102,18 @@ CREATE TABLE outbox_sent (
 );
 
 CREATE INDEX outbox_sent_at ON outbox_sent (sent_at);
+
+-- Version 1 takes a consumer's stored message for one to send. Its cancel would delete the message,
+-- and its replay would send the letter to an inbox that drops it as a duplicate.
+CREATE TRIGGER outbox_guard_cancel BEFORE INSERT ON outbox_withdrawn
+WHEN EXISTS (SELECT 1 FROM outbox_messages WHERE seq = NEW.seq AND lane > 0)
+BEGIN
+    SELECT RAISE(ABORT, 'a consumer of a later release holds this message; upgrade this program');
+END;
+CREATE TRIGGER outbox_guard_replay BEFORE DELETE ON outbox_dead_letters
+WHEN OLD.lane > 0 AND EXISTS (SELECT 1 FROM outbox_messages WHERE seq = OLD.seq AND id = OLD.id AND is_replay = 0)
+BEGIN
+    SELECT RAISE(ABORT, 'a consumer of a later release holds this message; upgrade this program');
+END;
 
 INSERT INTO outbox_schema (version, oldest_compatible) VALUES (2, 1);

@@ -7,9 +7,10 @@ mod declare;
 mod declarer;
 mod dialer;
 pub(crate) mod link;
+pub(crate) mod queue_kind;
 mod replay;
 mod returns;
-mod stream_offset;
+pub(crate) mod stream_offset;
 pub(crate) mod subscription;
 #[cfg(feature = "rustls")]
 mod tls;
@@ -18,7 +19,6 @@ pub(crate) mod verdict;
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use lapin::Connection;
@@ -109,15 +109,6 @@ impl Broker {
         Some(&self.uris().first()?.vhost)
     }
 
-    /// The heartbeat that the URL asks for; of several URLs, the longest. `None` if the heartbeat
-    /// is unknown, or if any URL sets it to 0.
-    pub(crate) fn heartbeat(&self) -> Option<Duration> {
-        let seconds =
-            self.uris().iter().map(|uri| uri.query.heartbeat.filter(|seconds| *seconds > 0));
-        let longest = seconds.collect::<Option<Vec<_>>>()?.into_iter().max()?;
-        Some(Duration::from_secs(longest.into()))
-    }
-
     fn uris(&self) -> &[AMQPUri] {
         match &self.0 {
             Source::Urls(uris, _) => uris,
@@ -160,19 +151,5 @@ impl fmt::Debug for Broker {
             }
             Source::Custom(_) => f.write_str("Broker(custom)"),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_heartbeat_is_the_longest_that_a_url_asks_for_and_none_if_one_asks_for_zero() {
-        let seconds =
-            |urls: &[&str]| Broker::urls(urls).unwrap().heartbeat().map(|one| one.as_secs());
-        assert_eq!(seconds(&["amqp://a"]), Some(10));
-        assert_eq!(seconds(&["amqp://a", "amqp://b?heartbeat=30"]), Some(30));
-        assert_eq!(seconds(&["amqp://a", "amqp://b?heartbeat=0"]), None);
     }
 }

@@ -19,7 +19,7 @@ use super::clock::Clock;
 use super::wakeup::Wakeup;
 use super::window::{EndedRun, Window};
 use crate::store::job::{Beyond, Budget, Claimed, Front, Query};
-use crate::tuning::{BATCHES_PER_WINDOW, PAGE, PROBE_ROUND, TRACKED_KEYS};
+use crate::tuning::{PAGE, PROBE_ROUND, TRACKED_KEYS};
 use crate::util::backoff::Pacer;
 
 /// What is left of a key's front.
@@ -92,25 +92,24 @@ impl KeyQueue {
         clock.reached(self.scan.not_before).then(|| Query::ScanKeys { after: after.clone() })
     }
 
-    /// Fills the budget with every ready key's first row, then with every key's second, and so on.
+    /// Fills the budget with a run for each of the first ready keys. Runs are as long as the window
+    /// allows every key, so that some keys are at work while the others are settled and claimed again.
     fn claim_runs(&mut self, window: &Window, budget: Budget) -> Query {
-        let keys = self.ready.len().min(budget.rows);
-        let rows = budget.rows.min(keys + window.room_behind());
-        // No one key may take the room that a few others would need.
-        let longest = (rows / keys).min(window.batch().rows.div_ceil(BATCHES_PER_WINDOW));
-        let fronts: Vec<_> =
-            self.ready.iter().take(keys).map(|key| &self.tracked[key].rows).collect();
-        let (mut runs, mut taken) = (vec![Vec::new(); keys], Budget::default());
-        for depth in 0..longest {
-            for (front, run) in fronts.iter().zip(&mut runs) {
-                if let Some(&(seq, size)) = front.get(depth).filter(|_| taken.bytes < budget.bytes)
-                {
+        let longest = window.longest_run(self.ready.len());
+        let (mut runs, mut taken) = (Vec::new(), Budget::default());
+        let mut room_behind = window.room_behind();
+        for key in &self.ready {
+            let mut run = Vec::new();
+            for &(seq, size) in self.tracked[key].rows.iter().take(longest.min(1 + room_behind)) {
+                if taken.rows < budget.rows && taken.bytes < budget.bytes {
                     run.push(seq);
                     taken = Budget { rows: taken.rows + 1, bytes: taken.bytes + size };
                 }
             }
+            let Some(behind) = run.len().checked_sub(1) else { break };
+            room_behind -= behind;
+            runs.push(run);
         }
-        runs.retain(|run| !run.is_empty());
         Query::ClaimRuns { runs, budget: taken }
     }
 

@@ -137,6 +137,13 @@ impl Window {
         (self.limit.rows / 2).saturating_sub(self.behind)
     }
 
+    /// How many rows of one key to claim, while `other_keys` that have no run want theirs too. No one
+    /// key may take the room that a few others would need.
+    pub(super) fn longest_run(&self, other_keys: usize) -> usize {
+        let share = self.limit.rows / 2 / (self.runs.len() + other_keys).max(1);
+        (1 + share).min(self.batch().rows.div_ceil(BATCHES_PER_WINDOW))
+    }
+
     pub(super) fn has_runs(&self) -> bool {
         !self.runs.is_empty()
     }

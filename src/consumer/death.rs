@@ -152,5 +152,5 @@ fn bury(
         origin,
         lane: Lane::OUTGOING,
     };
-    Incoming { checked: copy, offset: None, fingerprint: None, fate }
+    Incoming { checked: copy, in_stream: None, fingerprint: None, fate }
 }

@@ -3,12 +3,10 @@
 //! One replica at a time is the reader. After a reader has died, the broker may hold its deliveries
 //! for a while yet, so the next reader waits until the queue has no consumer.
 
-use std::time::Duration;
-
 use tokio::time::{Instant, timeout};
 
 use crate::broker::subscription::{
-    Feed, NOT_ALONE, StreamOffset, SubscribeOptions, Subscriber, Subscription,
+    Feed, SubscribeError, SubscribeOptions, Subscriber, Subscription,
 };
 use crate::error::{ConfigError, Error};
 use crate::store::inbox::Inbox;
@@ -24,19 +22,15 @@ pub(super) struct Handover {
     worker: Option<i64>,
     /// The virtual host of the broker's URL, or else of the last connection.
     virtual_host: Option<String>,
-    /// How long to wait for other consumers to go. Any that stay are not a dead reader's.
-    patience: Duration,
 }
 
 impl Handover {
     pub(super) fn new(feed: &Feed, worker: Option<i64>) -> Result<Self, ConfigError> {
-        let to_notice = feed.broker.heartbeat().unwrap_or_default() * HEARTBEATS_TO_NOTICE;
         Ok(Self {
             subscriber: feed.subscriber()?,
             prefetch: feed.prefetch,
             worker,
             virtual_host: feed.broker.virtual_host().map(str::to_owned),
-            patience: HANDOVER.max(to_notice),
         })
     }
 
@@ -69,42 +63,46 @@ impl Handover {
             self.subscriber.set_prefetch(before.prefetch);
             reading = before;
         }
-        let follows_a_crash = self.worker.is_some() && reading.reader.is_some();
-        let subscribing =
-            self.subscribe_after(store, inbox.lane, reading, follows_a_crash, waiting);
-        let subscription = match subscribing.await {
-            Ok(subscription) => subscription,
-            Err(error) => {
-                // Another replica may have better luck.
-                let may_have_left_unacked =
-                    follows_a_crash || self.subscriber.has_asked_to_consume();
-                self.resign(store, inbox.lane, may_have_left_unacked).await;
-                return Err(error);
-            }
-        };
+        let subscription = self.subscribe_after(store, inbox.lane, reading, waiting).await?;
         let ours = self.virtual_host.insert(subscription.virtual_host());
-        store.offer_virtual_host(ours).await?.check_virtual_host(Some(ours))?;
+        let served = store.offer_virtual_host(ours).await;
+        if let Err(error) = served.and_then(|settings| settings.check_virtual_host(Some(ours))) {
+            self.end(store, inbox.lane, subscription).await;
+            return Err(error);
+        }
         Ok(Some(subscription))
     }
 
+    /// Subscribes, after the reader that `before` describes. On failure it gives up this replica's
+    /// place, since another may have better luck.
     async fn subscribe_after<DB: Database>(
         &mut self,
         store: &Store<DB>,
         lane: Lane,
-        reading: Reading,
-        follows_a_crash: bool,
+        before: Reading,
         waiting: impl Fn(String),
     ) -> Result<Subscription, Error> {
-        let next = reading.stream_offset.map(|last| StreamOffset::At(last.saturating_add(1)));
-        let (stream_offset, began) = (Some(next.unwrap_or(StreamOffset::First)), Instant::now());
-        loop {
-            let alone = follows_a_crash && began.elapsed() < self.patience;
-            match self.subscriber.subscribe(SubscribeOptions { stream_offset, alone }).await {
-                Err(why) if why.contains(NOT_ALONE) => waiting(why),
-                outcome => return outcome.map_err(Error::Broker),
+        let follows_a_crash = self.worker.is_some() && before.reader.is_some();
+        let mut options = SubscribeOptions { stored: before.in_stream, alone: follows_a_crash };
+        let began = Instant::now();
+        let (error, has_consumed) = loop {
+            match self.subscriber.subscribe(options).await {
+                Ok(subscription) => return Ok(subscription),
+                Err(SubscribeError::NotAlone { why, heartbeat }) => {
+                    // A consumer that stays for longer than this is not a dead reader's.
+                    options.alone =
+                        began.elapsed() < HANDOVER.max(heartbeat * HEARTBEATS_TO_NOTICE);
+                    waiting(why);
+                }
+                Err(SubscribeError::BeforeConsuming(why)) => break (Error::Broker(why), false),
+                Err(SubscribeError::WhileConsuming(why)) => break (Error::Broker(why), true),
             }
-            self.check(store, lane).await?;
-        }
+            if let Err(error) = self.check(store, lane).await {
+                break (error, false);
+            }
+        };
+        self.resign(store, lane, follows_a_crash || has_consumed).await;
+        Err(error)
     }
 
     /// Fails unless this replica is known to be the reader still.

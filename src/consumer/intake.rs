@@ -1,11 +1,9 @@
 //! What a consumer's reader does with each delivery.
 
-use std::hash::Hasher;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use tokio::sync::{mpsc, watch};
-use twox_hash::XxHash3_64;
 
 use super::observer::Observer;
 use super::reader::Recipient;
@@ -17,6 +15,7 @@ use crate::model::failure::Reason;
 use crate::model::health::BrokerState;
 use crate::store::inbox::{Fate, Incoming};
 use crate::store::notify::{Arrivals, Notifier};
+use crate::util::hash::stable_hash;
 use crate::util::text;
 
 pub(super) type KeyFrom = dyn Fn(&Delivery) -> Option<String> + Send + Sync;
@@ -38,13 +37,6 @@ pub(super) struct Intake {
     pub(super) direct: Option<mpsc::Sender<(Delivery, Ack)>>,
 }
 
-/// A hash that is stored, and so must never change.
-fn hash(parts: [&[u8]; 3]) -> u64 {
-    let mut hasher = XxHash3_64::new();
-    parts.into_iter().for_each(|part| hasher.write(part));
-    hasher.finish()
-}
-
 /// A row for `delivery`. With the inbox, its id is checked and its ordering key obeyed.
 pub(super) fn incoming(delivery: &Delivery, with_inbox: bool) -> Incoming {
     let mut checked = delivery.to_store();
@@ -53,11 +45,11 @@ pub(super) fn incoming(delivery: &Delivery, with_inbox: bool) -> Incoming {
             delivery.ordering_key().map(storable_key);
     }
     let fingerprint = (with_inbox && delivery.id().is_some())
-        .then(|| hash([delivery.routing_key().as_bytes(), b"\0", delivery.body()]) as i64);
+        .then(|| stable_hash([delivery.routing_key().as_bytes(), b"\0", delivery.body()]) as i64);
     let (attempts, history) = (delivery.attempt() - 1, delivery.history.clone());
     Incoming {
         checked,
-        offset: None,
+        in_stream: None,
         fingerprint,
         fate: Fate::Handle { attempts, history, retry_after: None },
     }
@@ -67,7 +59,7 @@ pub(super) fn incoming(delivery: &Delivery, with_inbox: bool) -> Incoming {
 fn storable_key(key: &str) -> String {
     match !key.is_empty() && short_string("ordering key", key).is_ok() {
         true => key.to_owned(),
-        false => format!("#{:016x}", hash([key.as_bytes(), b"", b""])),
+        false => format!("#{:016x}", stable_hash([key.as_bytes(), b"", b""])),
     }
 }
 

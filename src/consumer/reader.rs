@@ -13,7 +13,9 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::backlog::Backlog;
 use super::handover::Handover;
-use crate::broker::subscription::{Ack, End, Subscription, offset_of};
+use crate::broker::queue_kind::QueueKind;
+use crate::broker::stream_offset::StreamPosition;
+use crate::broker::subscription::{Ack, End, Subscription};
 use crate::error::Error;
 use crate::model::delivery::Received;
 use crate::model::failure::Reason;
@@ -95,7 +97,7 @@ struct Session {
     /// ordering keys. They stay unacked, and are tried again now and then.
     refused: Vec<(Incoming, Ack)>,
     refusal: Option<Error>,
-    /// While the reader is about to pause: the deliveries that it has stored but not acked.
+    /// While the broker must send no more: the deliveries that have been stored but not acked.
     acks_put_off: Option<Vec<Ack>>,
     next_check: Instant,
 }
@@ -209,13 +211,9 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
         // Once the consumer is cancelled, the next reader cannot see that this one still holds
         // deliveries. So they are stored first, and acked afterwards.
         session.subscription.fill_prefetch().await;
-        session.acks_put_off = Some(Vec::new());
-        while let Some(Ok(first)) = session.subscription.next().now_or_never() {
-            self.take_batch(first, session).await?;
-        }
+        self.store_without_acking(session).await?;
         session.subscription.pause().await;
-        let stored = session.acks_put_off.take().unwrap_or_default();
-        self.ack(stored, session).await;
+        self.ack_what_was_put_off(session).await;
         loop {
             match session.subscription.next().await {
                 Ok(first) => self.take_batch(first, session).await?,
@@ -225,25 +223,58 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
         }
     }
 
+    /// Stores the deliveries that have arrived.
+    async fn store_without_acking(&self, session: &mut Session) -> Result<(), Error> {
+        session.acks_put_off.get_or_insert_default();
+        while let Some(Ok(first)) = session.subscription.next().now_or_never() {
+            self.take_batch(first, session).await?;
+        }
+        Ok(())
+    }
+
+    async fn ack_what_was_put_off(&self, session: &mut Session) {
+        let stored = session.acks_put_off.take().unwrap_or_default();
+        self.ack(stored, session).await;
+    }
+
     /// Leaves nothing unacked, so that the next reader need not wait. Deliveries that would not have
     /// been stored anyway just go back.
     async fn finish(&self, session: &mut Session) -> Result<(), Error> {
         if self.recipient.takes_any_directly() { Ok(()) } else { self.pause(session).await }
     }
 
+    /// Takes no more from the queue until the handlers have caught up, or for [`LONGEST_READER_REST`].
+    ///
+    /// A quorum queue counts each delivery that a crash gives back, so the reader cancels and holds
+    /// none. A classic queue counts none, but may delete itself with its last consumer, so the reader
+    /// stays subscribed and lets its prefetch fill.
     async fn rest(&self, session: &mut Session) -> Result<(), Error> {
-        self.pause(session).await?;
+        if session.subscription.kind() != QueueKind::Classic {
+            self.pause(session).await?;
+        }
+        let began = Instant::now();
         for checks in 1.. {
             if self.until.is_stopped() {
+                self.ack_what_was_put_off(session).await;
                 return Ok(());
             }
-            if session.backlog.has_shrunk(&self.store, self.inbox.lane).await {
+            if began.elapsed() >= LONGEST_READER_REST
+                || session.backlog.has_shrunk(&self.store, self.inbox.lane).await
+            {
                 break;
             }
-            let _ =
-                timeout(doubling([BUSY_POLL, STANDBY_POLL], checks), self.until.stopped()).await;
+            tokio::select! {
+                () = self.until.stopped() => {}
+                () = sleep(doubling([BUSY_POLL, STANDBY_POLL], checks)) => {}
+                // The broker closes a connection that stays stalled.
+                stalled = session.subscription.until_stalled() => {
+                    stalled.map_err(Error::Broker)?;
+                    self.store_without_acking(session).await?;
+                }
+            }
             self.check(session).await?;
         }
+        self.ack_what_was_put_off(session).await;
         self.handover.check(&self.store, self.inbox.lane).await?;
         session.subscription.resume(None).await.map_err(|end| Error::Broker(end.into()))
     }
@@ -251,7 +282,7 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
     /// Stores `first` together with whatever else has arrived.
     async fn take_batch(&self, first: (Received, Ack), session: &mut Session) -> Result<(), Error> {
         let (mut batch, mut bytes, mut next) = (Vec::new(), 0, Some(first));
-        let is_stream = session.subscription.is_stream();
+        let is_stream = session.subscription.kind() == QueueKind::Stream;
         while let Some(delivery) = next.take() {
             // A stream's offset may only pass what is stored.
             let kept = match is_stream {
@@ -263,9 +294,10 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
                 },
             };
             if let Some((received, ack)) = kept {
-                let offset = offset_of(&received.properties).filter(|_| is_stream);
+                let in_stream =
+                    StreamPosition::of(&received.properties, &received.body).filter(|_| is_stream);
                 bytes += received.body.len();
-                batch.push((Incoming { offset, ..self.recipient.convert(received) }, ack));
+                batch.push((Incoming { in_stream, ..self.recipient.convert(received) }, ack));
             }
             if !batch.is_empty() && batch.len() < PAGE && bytes < BATCH_BYTES {
                 // An end of the subscription is reported again by the next call.
@@ -309,7 +341,7 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
                     parts.push(part);
                 }
                 // A stream has no way to hold one message back.
-                Err(error) if messages[0].offset.is_some() => return Err(error),
+                Err(error) if messages[0].in_stream.is_some() => return Err(error),
                 Err(error) => {
                     session.refused.append(&mut part);
                     session.refusal = Some(error);
@@ -323,6 +355,7 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
 
     async fn ack(&self, mut stored: Vec<Ack>, session: &mut Session) {
         if let Some(put_off) = &mut session.acks_put_off {
+            stored.iter_mut().for_each(Ack::release_body);
             return put_off.append(&mut stored);
         }
         let acks_all_before = session.refusal.is_none() && !self.recipient.takes_any_directly();

@@ -52,51 +52,39 @@ impl Counts {
     }
 }
 
-pub(super) struct Counter<DB: Database> {
-    outbox: Outbox<DB>,
-    counts: watch::Sender<Counts>,
-}
+#[derive(Clone, Default)]
+pub(super) struct Counter(watch::Sender<Counts>);
 
-impl<DB: Database> Counter<DB> {
-    pub(super) fn new(outbox: Outbox<DB>) -> Arc<Self> {
-        let counter = Arc::new(Self { outbox, counts: watch::Sender::default() });
-        if tokio::runtime::Handle::try_current().is_ok() {
-            counter.start_if_due();
-        }
-        counter
-    }
-
+impl Counter {
     pub(super) fn changed(&self) {
-        self.counts.send_modify(|counts| counts.changed = Some(Instant::now()));
+        self.0.send_modify(|counts| counts.changed = Some(Instant::now()));
     }
 
-    pub(super) async fn read(self: &Arc<Self>) -> Counts {
-        self.start_if_due();
-        let _ =
-            timeout(PATIENCE, self.counts.subscribe().wait_for(|counts| !counts.counting)).await;
-        self.counts.borrow().clone()
+    pub(super) async fn read<DB: Database>(&self, outbox: &Outbox<DB>) -> Counts {
+        self.start_if_due(outbox);
+        let _ = timeout(PATIENCE, self.0.subscribe().wait_for(|counts| !counts.counting)).await;
+        self.0.borrow().clone()
     }
 
-    fn start_if_due(self: &Arc<Self>) {
+    pub(super) fn start_if_due<DB: Database>(&self, outbox: &Outbox<DB>) {
         let start =
             |counts: &mut Counts| counts.is_due() && !std::mem::replace(&mut counts.counting, true);
-        if !self.counts.send_if_modified(start) {
+        if !self.0.send_if_modified(start) {
             return;
         }
-        let (counter, began) = (self.clone(), Instant::now());
+        let (counts, outbox, began) = (self.0.clone(), outbox.clone(), Instant::now());
         tokio::spawn(async move {
-            let census = counter.count().await.map_err(crate::util::text::clean);
+            let census = Census::take(&outbox).await.map_err(crate::util::text::clean);
             let count = Arc::new(Count { census, began, took: began.elapsed() });
-            counter
-                .counts
-                .send_modify(|counts| (counts.latest, counts.counting) = (Some(count), false));
+            counts.send_modify(|counts| (counts.latest, counts.counting) = (Some(count), false));
         });
     }
+}
 
+impl Census {
     /// One query at a time, so that it takes one connection.
-    async fn count(&self) -> Result<Census, Error> {
-        let outbox = &self.outbox;
-        Ok(Census {
+    async fn take<DB: Database>(outbox: &Outbox<DB>) -> Result<Self, Error> {
+        Ok(Self {
             stats: outbox.stats().await?,
             stuck: outbox.stuck().await?,
             dead: outbox.dead_letters().summary(Filter::all()).await?,

@@ -53,7 +53,10 @@ pub use access::Access;
 /// }
 /// ```
 pub fn router<DB: Database, S>(outbox: Outbox<DB>, access: Access) -> Router<S> {
-    let dashboard = Arc::new(Dashboard { counter: Counter::new(outbox.clone()), outbox });
+    let dashboard = Arc::new(Dashboard { counter: Counter::default(), outbox });
+    if tokio::runtime::Handle::try_current().is_ok() {
+        dashboard.counter.start_if_due(&dashboard.outbox);
+    }
     Router::new()
         .route("/", get(show).post(change))
         .layer(map_response(harden))
@@ -63,7 +66,7 @@ pub fn router<DB: Database, S>(outbox: Outbox<DB>, access: Access) -> Router<S> 
 
 struct Dashboard<DB: Database> {
     outbox: Outbox<DB>,
-    counter: Arc<Counter<DB>>,
+    counter: Counter,
 }
 
 /// Why a request gets an error page.
@@ -85,7 +88,7 @@ async fn show<DB: Database>(
 ) -> Response {
     let outbox = &dashboard.outbox;
     let page = match params.page {
-        None => overview::page(&dashboard.counter).await,
+        None => overview::page(outbox, &dashboard.counter).await,
         Some(View::Letters) => letters::page(outbox, &params).await,
         Some(View::Letter) => letter::page(outbox, &params).await,
         Some(View::Confirm) => action::confirm(outbox, &params).await,

@@ -1,6 +1,5 @@
 //! The first page: what is stuck, and why.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
@@ -11,10 +10,14 @@ use super::census::{Census, Counter};
 use super::layout::{Page, age, destination, letters, name, number, table, time, why};
 use super::params::{Params, View};
 use crate::model::stats::{FailureGroup, Stats};
+use crate::outbox::Outbox;
 use crate::store::Database;
 
-pub(super) async fn page<DB: Database>(counter: &Arc<Counter<DB>>) -> Result<Page, Problem> {
-    let counts = counter.read().await;
+pub(super) async fn page<DB: Database>(
+    outbox: &Outbox<DB>,
+    counter: &Counter,
+) -> Result<Page, Problem> {
+    let counts = counter.read(outbox).await;
     let content = match counts.latest.as_deref().map(|count| (&count.census, count.began.elapsed()))
     {
         Some((Ok(census), ago)) => html! {

@@ -13,6 +13,7 @@ use super::job::{Failed, Lane, Token};
 use super::new_row::{Blob, NewRow, json};
 use super::session::{Ending, Session};
 use super::{Database, Store};
+use crate::broker::stream_offset::StreamPosition;
 use crate::error::Error;
 use crate::message::{Checked, Destination, Message};
 use crate::model::failure::{Failure, History, Reason};
@@ -67,8 +68,7 @@ pub(crate) struct Inbox {
 pub(crate) struct Incoming {
     /// Addressed as it was first published; but a dead letter's `failed` says where a replay goes.
     pub(crate) checked: Checked,
-    /// Its offset, if it came from a stream.
-    pub(crate) offset: Option<i64>,
+    pub(crate) in_stream: Option<StreamPosition>,
     /// A hash of its routing key and body, if the inbox is to check its id.
     pub(crate) fingerprint: Option<i64>,
     pub(crate) fate: Fate,
@@ -104,6 +104,11 @@ impl Incoming {
     }
 }
 
+/// A message for a row that is never committed.
+fn blank() -> Checked {
+    Checked { message: Message::new("", "", "").into(), properties: vec![0] }
+}
+
 /// What became of a batch.
 pub(crate) enum Receipt {
     /// The messages as they were stored, and how many others were duplicates.
@@ -134,10 +139,8 @@ impl<DB: Database> Store<DB> {
     ///
     /// Deliveries that are taken only to be given back come nearer to their queue's delivery limit.
     pub(crate) async fn try_receiving(&self, inbox: &Inbox) -> Result<(), Error> {
-        let message = Message::new("", "", "");
-        let checked = Checked { message: message.into(), properties: vec![0] };
         let fate = Fate::Handle { attempts: 0, history: History::default(), retry_after: None };
-        let row = Incoming { checked, offset: None, fingerprint: Some(0), fate };
+        let row = Incoming { checked: blank(), in_stream: None, fingerprint: Some(0), fate };
         let mut letter = Incoming { fingerprint: None, ..row.clone() };
         letter.bury(inbox, Reason::Other, String::new());
         let tried = self.run(Access::Write, |mut session| {
@@ -162,16 +165,19 @@ impl<DB: Database> Session<'_, '_, DB> {
         reader: Option<i64>,
         batch: &[Incoming],
     ) -> Result<Option<Receipt>, Error> {
-        let last_offset = batch.iter().filter_map(|incoming| incoming.offset).max();
+        let positions: Vec<_> = batch.iter().filter_map(|incoming| incoming.in_stream).collect();
         let mut stored = batch.to_vec();
-        if reader.or(last_offset).is_some() {
-            let position = self.advance_reader(inbox.lane, last_offset).await?;
-            if reader.is_some() && reader != position.reader {
+        if reader.is_some() || !positions.is_empty() {
+            let before = self.advance_reader(inbox.lane, &positions).await?;
+            if reader.is_some() && reader != before.reader {
                 *self.ending = Ending::RollBack;
                 return Ok(Some(Receipt::NoLongerReader));
             }
             stored.retain(|incoming| {
-                incoming.offset.is_none() || incoming.offset > position.stream_offset
+                incoming
+                    .in_stream
+                    .zip(before.in_stream)
+                    .is_none_or(|(new, last)| new.offset > last.offset)
             });
         }
         if !self.drop_known_ids(inbox, &mut stored).await? {
@@ -306,8 +312,7 @@ impl<DB: Database> Session<'_, '_, DB> {
     /// Dead letters share the numbers of `outbox_messages`. Inserting there is the one way to draw
     /// some that works on both databases and needs no rights on the sequence.
     async fn draw_sequence_numbers(&mut self, count: usize) -> Result<Vec<i64>, Error> {
-        let blank = Checked { message: Message::new("", "", "").into(), properties: vec![0] };
-        let blanks = vec![NewRow::unclaimed(blank); count];
+        let blanks = vec![NewRow::unclaimed(blank()); count];
         let seqs = self.insert_batch(&blanks, Token::NEVER_CLAIMED, false).await?;
         self.execute("DELETE FROM outbox_messages WHERE seq = ANY($1)", &[Param::Ints(&seqs)])
             .await?;

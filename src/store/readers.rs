@@ -5,6 +5,7 @@ use super::job::{Budget, Lane};
 use super::row::Row;
 use super::session::{Session, Sql};
 use super::{Database, Store};
+use crate::broker::stream_offset::StreamPosition;
 use crate::error::Error;
 
 /// The state of one consumer's reading.
@@ -14,7 +15,7 @@ pub(crate) struct Reading {
     pub(crate) reader: Option<i64>,
     pub(crate) reader_is_alive: bool,
     pub(crate) prefetch: u16,
-    pub(crate) stream_offset: Option<i64>,
+    pub(crate) in_stream: Option<StreamPosition>,
 }
 
 impl Reading {
@@ -25,7 +26,8 @@ impl Reading {
 }
 
 const READING: &str = "
-    SELECT reader, (SELECT id FROM outbox_workers WHERE id = reader), prefetch, stream_offset
+    SELECT reader, (SELECT id FROM outbox_workers WHERE id = reader), prefetch, stream_offset,
+        stream_identity
     FROM outbox_consumers WHERE id = $1";
 
 /// Counts the rows in line that arrived at or after `$2`, up to `$3` of each range.
@@ -41,11 +43,12 @@ const BACKLOG: &str = "
 
 impl<DB: Database> Row<DB> {
     fn reading(&self) -> Result<Reading, Error> {
+        let identity = self.maybe_int(4)?;
         Ok(Reading {
             reader: self.maybe_int(0)?,
             reader_is_alive: self.maybe_int(1)?.is_some(),
             prefetch: self.count(2)?,
-            stream_offset: self.maybe_int(3)?,
+            in_stream: self.maybe_int(3)?.map(|offset| StreamPosition { offset, identity }),
         })
     }
 }
@@ -57,16 +60,23 @@ impl<DB: Database> Session<'_, '_, DB> {
             .reading()
     }
 
-    /// Records that a stream is stored up to `offset`, and returns the state from before.
+    /// Records that a stream is stored up to the last of `positions`, and returns the state from
+    /// before. If they show that the stream is a new one, that state has no position.
     pub(super) async fn advance_reader(
         &mut self,
         lane: Lane,
-        offset: Option<i64>,
+        positions: &[StreamPosition],
     ) -> Result<Reading, Error> {
-        let before = self.lock_reading(lane).await?;
-        if let Some(offset) = offset.filter(|_| offset > before.stream_offset) {
-            let sql = "UPDATE outbox_consumers SET stream_offset = $2 WHERE id = $1";
-            self.execute(sql, &[Param::Int(lane.0), Param::Int(offset)]).await?;
+        let mut before = self.lock_reading(lane).await?;
+        let identity = positions.iter().find_map(|position| position.identity);
+        before.in_stream.take_if(|stored| identity.is_some() && identity != stored.identity);
+        let stored = before.in_stream.map(|stored| stored.offset);
+        if let Some(last) = positions.last().filter(|last| Some(last.offset) > stored) {
+            let sql = "UPDATE outbox_consumers
+                       SET stream_offset = $2, stream_identity = coalesce(nullif($3, 0), stream_identity)
+                       WHERE id = $1";
+            let params = [lane.0, last.offset, identity.unwrap_or(0)];
+            self.execute(sql, &params.map(Param::Int)).await?;
         }
         Ok(before)
     }

@@ -20,6 +20,7 @@ on_both!(
     different_messages_that_arrive_together_with_one_id_are_told_apart,
     a_stream_is_consumed_from_its_beginning_and_then_from_where_the_consumer_stopped,
     a_stream_is_archived_from_its_beginning_and_then_from_where_the_archiver_stopped,
+    a_stream_that_is_created_again_is_read_from_its_beginning,
 );
 
 /// 100 keys of five steps.
@@ -239,4 +240,25 @@ async fn a_stream_is_archived_from_its_beginning_and_then_from_where_the_archive
     }
     assert_eq!(archived().await, 0);
     assert_each_once(&w.dead_ids().await, &numbered(0..100));
+}
+
+async fn a_stream_that_is_created_again_is_read_from_its_beginning<DB: TestDb>(w: &World<DB>) {
+    w.create_records().await;
+    let archive = format!("archive --queue {} --until-empty", w.named("q"));
+    // The second stream is shorter than the first, and the third is longer than the second.
+    for ids in [0..50, 50..60, 60..100] {
+        w.queue_of_kind("q", "stream").await;
+        w.enqueue(w.messages("q", ids.clone())).await;
+        w.cli("relay --until-empty").await.ok();
+        let consumer = Recorder::start(w.consumer("q").await, async |_| Ok(())).await;
+        w.until_effects(ids.end).await;
+        consumer.shutdown(PATIENCE).await.unwrap();
+        assert_eq!(w.cli_json(&archive).await[0]["archived"], ids.len());
+        w.remove_queue("q").await;
+    }
+    let _consumer = Recorder::start(w.consumer("q").await, async |_| Ok(())).await;
+    w.queue_of_kind("q", "stream").await;
+    w.send_ids("q", [100]).await;
+    w.until_effects(101).await;
+    assert_each_once(&w.effects().await, &numbered(0..101));
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use futures_util::FutureExt;
 use lapin::BasicProperties;
+use lapin::options::QueueDeclareOptions;
 use lapin_outbox::{
     Broker, BrokerState, Consumer, ConsumerBuilder, Delivery, Event, Filter, HandlerError, Message,
     Outbox, Reason, ReliablePublisher, RetryPolicy, async_handler,
@@ -24,7 +25,8 @@ on_both!(
     another_producers_messages_are_ordered_by_a_key_taken_from_them,
     a_handler_chooses_the_delay_of_its_retry,
     one_handler_in_one_replica_keeps_the_queues_order_across_keys,
-    a_backlog_stays_in_the_broker_with_nothing_unacked,
+    a_backlog_stays_in_a_quorum_queue_with_nothing_unacked,
+    a_backlog_stays_in_an_auto_delete_queue_and_none_is_lost,
     while_the_database_is_down_messages_wait_in_the_queue,
     a_panic_a_hang_and_a_huge_error_are_recorded_clean_and_short,
     the_original_is_acked_only_once_its_copy_is_stored,
@@ -458,6 +460,14 @@ fn on_sqlite_a_handler_that_publishes_is_told_to_enqueue() {
 /// Fills the queue with the numbers below `count`, in order. `key` gives each its ordering key.
 async fn fill<DB: TestDb>(w: &World<DB>, count: usize, key: impl Fn(usize) -> Option<String>) {
     w.queue("q").await;
+    send_numbers(w, count, key).await;
+}
+
+async fn send_numbers<DB: TestDb>(
+    w: &World<DB>,
+    count: usize,
+    key: impl Fn(usize) -> Option<String>,
+) {
     for n in 0..count {
         let headers = key(n).map(|key| ("x-outbox-ordering-key".into(), text(&key)));
         let headers = std::collections::BTreeMap::from_iter(headers).into();
@@ -560,8 +570,21 @@ async fn one_handler_in_one_replica_keeps_the_queues_order_across_keys<DB: TestD
     assert_eq!(ascending(w, 1).await, 700);
 }
 
-async fn a_backlog_stays_in_the_broker_with_nothing_unacked<DB: TestDb>(w: &World<DB>) {
-    fill(w, 8000, |_| None).await;
+async fn a_backlog_stays_in_a_quorum_queue_with_nothing_unacked<DB: TestDb>(w: &World<DB>) {
+    w.quorum_queue("q").await;
+    rest_and_resume(w, 0).await;
+}
+
+async fn a_backlog_stays_in_an_auto_delete_queue_and_none_is_lost<DB: TestDb>(w: &World<DB>) {
+    let options = QueueDeclareOptions { durable: true, auto_delete: true, ..Default::default() };
+    w.channel.queue_declare(w.named("q").into(), options, Default::default()).await.unwrap();
+    w.own(["q"]);
+    w.bind("q", &w.name, "q").await;
+    rest_and_resume(w, 512).await;
+}
+
+async fn rest_and_resume<DB: TestDb>(w: &World<DB>, unacked: usize) {
+    send_numbers(w, 8000, |_| None).await;
     let (open, gate) = tokio::sync::watch::channel(false);
     let consumer = alone(w).await.start_batch(move |_, _| {
         let is_open = *gate.borrow();
@@ -572,7 +595,7 @@ async fn a_backlog_stays_in_the_broker_with_nothing_unacked<DB: TestDb>(w: &Worl
     let consumer = consumer.await.unwrap();
     let is_resting = async || {
         let (stored, queued) = (w.stats().await.received as usize, w.depth("q").await);
-        stored > 0 && stored + queued == 8000 && queued > 3000
+        stored > 0 && stored + unacked + queued == 8000 && queued > 3000
     };
     until("the reader rests", is_resting).await;
     throughout(ms(500), "it takes no more", async || w.depth("q").await > 3000).await;

@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
-use lapin_outbox::{Cancellation, Consumer, Filter, Reason};
+use lapin_outbox::{Cancellation, Consumer, Filter, HandlerError, Reason};
 use serde_json::json;
 use tokio::process::{Child, Command};
 
@@ -21,6 +21,8 @@ on_both!(in run_unmigrated:
     a_released_relay_and_writer_at_work_during_the_migration_lose_and_reorder_nothing,
     #[ignore = "needs scripts/build-released"]
     a_released_consumer_beside_a_new_one_has_each_effect_once,
+    #[ignore = "needs scripts/build-released"]
+    the_release_can_neither_replay_nor_cancel_what_a_new_consumer_holds,
 );
 
 /// What the fixtures call their exchange. A test's own name is just as long.
@@ -270,4 +272,30 @@ async fn a_released_consumer_beside_a_new_one_has_each_effect_once<DB: TestDb>(w
     assert_each_once(&w.effects().await, &numbered(0..sent));
     assert_eq!(w.dead_ids().await, [""; 0]);
     assert_eq!(w.count("outbox_schema WHERE version = 2").await, 1);
+}
+
+async fn the_release_can_neither_replay_nor_cancel_what_a_new_consumer_holds<DB: TestDb>(
+    w: &World<DB>,
+) {
+    set_up_with_the_release(w).await;
+    w.cli("migrate").await.ok();
+    let fault = |_: &_| Some(HandlerError::permanent("no"));
+    let consumer = Recorder::broken(w.consumer("q").await, fault).await;
+    w.enqueue([0, 1].map(|step| w.step("q", "key", step))).await;
+    until("one is dead, and one waits behind it", async || {
+        let stats = w.stats().await;
+        (stats.pending, stats.dead, stats.received) == (0, 1, 1)
+    })
+    .await;
+    for (program, args) in
+        [("lapin-outbox", &["dead", "replay", "--all"][..]), ("service", &["cancel", "key 1"])]
+    {
+        let ran = released(w, program, args).wait_with_output().await.unwrap();
+        let said = String::from_utf8_lossy(&ran.stderr);
+        assert!(!ran.status.success() && said.contains("upgrade this program"), "{said}");
+    }
+    consumer.mend();
+    w.outbox.dead_letters().replay(Filter::all()).await.unwrap();
+    w.until_effects(2).await;
+    assert_eq!(w.effects().await, ["key 0", "key 1"]);
 }

@@ -55,6 +55,7 @@ fn healthz(health: &Health) -> impl IntoResponse + use<> {
         "healthy": health.is_healthy(),
         "broker": health.broker.to_string(),
         "database_error": health.database_error,
+        "wrong_virtual_host": health.wrong_virtual_host,
         "undeclared": health.undeclared,
         "held_back": health.held_back.len(),
     });

@@ -18,7 +18,7 @@ impl Unacked {
     /// Records a delivery, and returns the means to ack it.
     pub(super) fn add(&self, delivery_tag: u64, acker: Acker, held: HeldBytes) -> Ack {
         self.0.lock().insert(delivery_tag);
-        Ack { acker, delivery_tag, unacked: self.clone(), _held: held }
+        Ack { acker, delivery_tag, unacked: self.clone(), held: Some(held) }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -33,10 +33,15 @@ pub(crate) struct Ack {
     acker: Acker,
     delivery_tag: u64,
     unacked: Unacked,
-    _held: HeldBytes,
+    held: Option<HeldBytes>,
 }
 
 impl Ack {
+    /// Says that the body has left memory, although the ack is put off.
+    pub(crate) fn release_body(&mut self) {
+        self.held = None;
+    }
+
     pub(crate) async fn this_one(self) {
         if self.send(false).await {
             self.unacked.0.lock().remove(&self.delivery_tag);

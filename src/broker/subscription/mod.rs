@@ -17,14 +17,14 @@ use ack::Unacked;
 use futures_util::StreamExt;
 use lapin::options::QueueDeclareOptions;
 use lapin::{Channel, Connection, ErrorKind};
-pub(crate) use subscriber::{Feed, NOT_ALONE, SubscribeOptions, Subscriber};
+pub(crate) use subscriber::{Feed, SubscribeError, SubscribeOptions, Subscriber};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
 use super::Broker;
 use super::connect::{Connected, answer, connect};
-use super::stream_offset::last_chunk;
-pub(crate) use super::stream_offset::{StreamOffset, offset_of};
+use super::queue_kind::QueueKind;
+use super::stream_offset::{StreamOffset, last_chunk, offset_of};
 use crate::message::Destination;
 use crate::model::delivery::Received;
 use crate::util::text;
@@ -58,7 +58,7 @@ pub(crate) struct Subscription {
     broker: Broker,
     queue: String,
     prefetch: u16,
-    is_stream: bool,
+    kind: QueueKind,
     /// In a stream, the offset after the last one received. `None` while that is unknown.
     next_offset: Option<i64>,
     /// `None` while there is an `end`.
@@ -87,7 +87,7 @@ impl Subscription {
     async fn open(
         connected: Arc<Connected>,
         feed: &Feed,
-        is_stream: bool,
+        kind: QueueKind,
         isolating: bool,
         retrying: JoinSet<()>,
     ) -> lapin::Result<Self> {
@@ -99,7 +99,7 @@ impl Subscription {
             broker: feed.broker.clone(),
             queue: feed.queue.clone(),
             prefetch,
-            is_stream,
+            kind,
             next_offset: None,
             consumer: None,
             arrived: VecDeque::new(),
@@ -157,7 +157,9 @@ impl Subscription {
             }
             Some(Ok(delivery)) => {
                 self.isolating = self.isolating.map(|left| left.saturating_sub(1));
-                if let Some(offset) = offset_of(&delivery.properties).filter(|_| self.is_stream) {
+                if let Some(offset) =
+                    offset_of(&delivery.properties).filter(|_| self.kind == QueueKind::Stream)
+                {
                     self.next_offset = Some(offset.saturating_add(1));
                 }
                 let tag = delivery.delivery_tag;
@@ -193,6 +195,23 @@ impl Subscription {
             && Instant::now() < deadline
             && timeout(QUIET, self.receive()).await.is_ok()
         {}
+    }
+
+    /// Lets deliveries gather until they exceed `Feed::prefetch_bytes`. Fails if the subscription is
+    /// closed first. Dropping this future loses no message.
+    pub(crate) async fn until_stalled(&mut self) -> Result<(), String> {
+        let budget = self.connected.budget.clone();
+        loop {
+            match &self.end {
+                Some(End::Closed(why)) => return Err(why.clone()),
+                Some(End::Paused) => return std::future::pending().await,
+                None => tokio::select! {
+                    biased;
+                    () = self.receive() => {}
+                    () = budget.until_stalled() => return Ok(()),
+                },
+            }
+        }
     }
 
     /// Stops the deliveries. [`next`](Self::next) then yields those that were already on their way,
@@ -236,7 +255,7 @@ impl Subscription {
             Some(closed) => return Err(closed.clone()),
         }
         let offset = stream_offset.or(self.next_offset.map(StreamOffset::At));
-        let offset = offset.filter(|_| self.is_stream);
+        let offset = offset.filter(|_| self.kind == QueueKind::Stream);
         self.next_offset = offset.map(StreamOffset::lowest);
         let (queue, arguments) = (self.queue.as_str().into(), offset.map(StreamOffset::arguments));
         let arguments = arguments.unwrap_or_default();
@@ -267,7 +286,7 @@ impl Subscription {
     }
 
     async fn ask_depth(&self, connection: &Connection, channel: &Channel) -> Result<u32, String> {
-        if self.is_stream {
+        if self.kind == QueueKind::Stream {
             let Some(next_offset) = self.next_offset else { return Ok(0) };
             let last = answer(last_chunk(connection, &self.queue)).await?;
             let left = last.map_or(0, |last| last.saturating_add(1).saturating_sub(next_offset));
@@ -278,9 +297,8 @@ impl Subscription {
         Ok(answer(queue).await?.message_count())
     }
 
-    /// Whether the queue is a stream. If so, [`offset_of`] gives each delivery's offset.
-    pub(crate) fn is_stream(&self) -> bool {
-        self.is_stream
+    pub(crate) fn kind(&self) -> QueueKind {
+        self.kind
     }
 
     /// The virtual host that the queue is in.

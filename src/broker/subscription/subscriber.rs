@@ -9,14 +9,15 @@ use lapin::options::QueueDeclareOptions;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::{End, StreamOffset, Subscription};
+use super::{End, Subscription};
 use crate::broker::Broker;
 use crate::broker::connect::{
     ACCESS_REFUSED, ANSWER_DEADLINE, Connected, answer, back_off, refused_with,
 };
 use crate::broker::declarer::Declarer;
 use crate::broker::dialer::{Dialer, STEADY};
-use crate::broker::stream_offset::is_stream;
+use crate::broker::queue_kind::QueueKind;
+use crate::broker::stream_offset::{StreamOffset, StreamPosition, is_same_stream};
 use crate::error::ConfigError;
 use crate::message::Destination;
 use crate::topology::Topology;
@@ -28,8 +29,18 @@ const HANDOVER: Duration = Duration::from_secs(1);
 /// largest is being handled.
 const DEFAULT_PREFETCH_BYTES: usize = 32 << 20;
 
-/// Part of the error of a subscriber that must be alone, and is not yet.
-pub(crate) const NOT_ALONE: &str = "waiting until it has no other consumer";
+/// Why an attempt to subscribe failed. The text is fit for logs and health.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SubscribeError {
+    /// The subscriber must be alone, and is not yet. `heartbeat` is what the broker has agreed to.
+    #[error("{why}")]
+    NotAlone { why: String, heartbeat: Duration },
+    #[error("{0}")]
+    BeforeConsuming(String),
+    /// The broker may have sent deliveries.
+    #[error("{0}")]
+    WhileConsuming(String),
+}
 
 /// What to subscribe to.
 #[derive(Clone, Debug)]
@@ -60,21 +71,16 @@ impl Feed {
         ConfigError::unless(named, "queue", "1 to 255 bytes, with no NUL")?;
         ConfigError::unless(self.prefetch > 0, "prefetch", "at least 1")?;
         let dialer = Dialer::new(self.broker.clone(), self.topology.clone());
-        Ok(Subscriber {
-            dialer,
-            feed: self.clone(),
-            known_not_stream: false,
-            has_asked_to_consume: false,
-            isolate_next: false,
-        })
+        Ok(Subscriber { dialer, feed: self.clone(), known_kind: None, isolate_next: false })
     }
 }
 
 /// How to start a subscription.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct SubscribeOptions {
-    /// Where to start, if the queue is a stream. `None` starts at the next message written.
-    pub(crate) stream_offset: Option<StreamOffset>,
+    /// A stream goes on after this, unless it may be a new stream. Otherwise it starts at its first
+    /// message.
+    pub(crate) stored: Option<StreamPosition>,
     /// Start only when the queue has no consumer, and so no deliveries that could come back out of
     /// order. Ignored for a stream, whose consumers take nothing from each other.
     pub(crate) alone: bool,
@@ -85,9 +91,8 @@ pub(crate) struct Subscriber {
     dialer: Dialer,
     feed: Feed,
     /// Saves asking again, which costs an error in the broker's log. Forgotten at any sign that the
-    /// queue was deleted, since it may come back as a stream.
-    known_not_stream: bool,
-    has_asked_to_consume: bool,
+    /// queue was deleted, since it may come back with another type.
+    known_kind: Option<QueueKind>,
     /// Whether the next subscription takes one message at a time.
     ///
     /// Only for [`Broker::connect_with`], whose frames cannot be filtered. There lapin closes the
@@ -110,26 +115,18 @@ impl Subscriber {
         self.feed.prefetch = prefetch;
     }
 
-    /// Whether the last attempt got so far that the broker may have sent it deliveries.
-    pub(crate) fn has_asked_to_consume(&self) -> bool {
-        self.has_asked_to_consume
-    }
-
-    /// One attempt, after a wait that grows while attempts fail. The error is fit for logs and
-    /// health.
+    /// One attempt, after a wait that grows while attempts fail.
     pub(crate) async fn subscribe(
         &mut self,
         options: SubscribeOptions,
-    ) -> Result<Subscription, String> {
-        self.has_asked_to_consume = false;
-        let (connected, declarer) = self.dialer.dial().await?;
-        match self.open(connected.clone(), declarer, options).await {
-            Ok(subscription) => Ok(subscription),
-            Err(why) => {
-                connected.close().await;
-                Err(format!("cannot consume from {:?}: {why}", self.feed.queue))
-            }
+    ) -> Result<Subscription, SubscribeError> {
+        let (connected, declarer) =
+            self.dialer.dial().await.map_err(SubscribeError::BeforeConsuming)?;
+        let opened = self.open(connected.clone(), declarer, options).await;
+        if opened.is_err() {
+            connected.close().await;
         }
+        opened
     }
 
     async fn open(
@@ -137,37 +134,51 @@ impl Subscriber {
         connected: Arc<Connected>,
         mut declarer: Declarer,
         options: SubscribeOptions,
-    ) -> Result<Subscription, String> {
+    ) -> Result<Subscription, SubscribeError> {
         let (connection, queue) = (&connected.connection, self.feed.queue.as_str());
-        let known_not_stream = std::mem::take(&mut self.known_not_stream);
-        until_declared(&mut declarer, queue).await?;
-        let is_stream = !known_not_stream && answer(is_stream(connection, queue)).await?;
-        if options.alone && !is_stream {
-            let consumers = wait_for_no_consumers(connection, queue).await?;
+        let explain = |why: String| format!("cannot consume from {queue:?}: {why}");
+        let failed = |why| SubscribeError::BeforeConsuming(explain(why));
+        let known_kind = self.known_kind.take();
+        until_declared(&mut declarer, queue).await.map_err(failed)?;
+        let kind = match known_kind {
+            Some(kind) => kind,
+            None => answer(QueueKind::of(connection, queue)).await.map_err(failed)?,
+        };
+        let mut start = StreamOffset::First;
+        if kind == QueueKind::Stream {
+            if let Some(StreamPosition { offset, identity }) = options.stored
+                && answer(is_same_stream(connection, queue, identity)).await.map_err(failed)?
+            {
+                start = StreamOffset::At(offset.saturating_add(1));
+            }
+        } else if options.alone {
+            let consumers = wait_for_no_consumers(connection, queue).await.map_err(failed)?;
             if consumers != Some(0) {
-                self.known_not_stream = true;
+                self.known_kind = Some(kind);
                 let found = match consumers {
                     Some(consumers) => format!("it has {consumers}"),
                     None => "the broker refuses to tell this user how many it has".to_owned(),
                 };
-                return Err(format!("{NOT_ALONE}; {found}"));
+                return Err(SubscribeError::NotAlone {
+                    why: explain(format!("waiting until it has no other consumer; {found}")),
+                    heartbeat: Duration::from_secs(connection.configuration().heartbeat().into()),
+                });
             }
         }
         let mut retrying = JoinSet::new();
         retrying.spawn(declarer.keep_retrying().for_each(async |_| ()));
-        let isolating = self.isolate_next;
-        let opening = Subscription::open(connected, &self.feed, is_stream, isolating, retrying);
-        let mut subscription = answer(opening).await?;
-        self.has_asked_to_consume = true;
-        subscription.resume(options.stream_offset).await?;
-        self.known_not_stream = !is_stream;
+        let opening = Subscription::open(connected, &self.feed, kind, self.isolate_next, retrying);
+        let mut subscription = answer(opening).await.map_err(failed)?;
+        let consuming = subscription.resume(Some(start)).await;
+        consuming.map_err(|end| SubscribeError::WhileConsuming(explain(end.into())))?;
+        self.known_kind = Some(kind);
         Ok(subscription)
     }
 
     /// Closes the connection. Whatever is still unacked goes back to the queue.
     pub(crate) async fn end(&mut self, subscription: Subscription) -> Ended {
         self.isolate_next = subscription.met_unreadable;
-        self.known_not_stream &= !subscription.cancelled_by_broker;
+        self.known_kind.take_if(|_| subscription.cancelled_by_broker);
         let paused = subscription.end == Some(End::Paused);
         if paused || subscription.began.elapsed() > STEADY || subscription.isolating == Some(0) {
             self.dialer.reset();

@@ -5,6 +5,7 @@ use std::ops::Range;
 use lapin::{BasicProperties, Connection};
 
 use super::*;
+use crate::broker::stream_offset::StreamPosition;
 use crate::{Broker, Queue, Topology};
 
 /// A queue of one test's own.
@@ -58,8 +59,7 @@ const LARGE: usize = 1 << 20;
 const LARGE_BODIES: u8 = 40;
 const BUDGET: usize = 2 * LARGE;
 
-const FROM_THE_START: SubscribeOptions =
-    SubscribeOptions { stream_offset: Some(StreamOffset::First), alone: true };
+const FROM_THE_START: SubscribeOptions = SubscribeOptions { stored: None, alone: true };
 
 #[tokio::test]
 async fn pausing_requeues_nothing_and_resuming_keeps_the_order() {
@@ -68,7 +68,7 @@ async fn pausing_requeues_nothing_and_resuming_keeps_the_order() {
         scratch.send(0..100).await;
         let mut subscriber = scratch.feed.subscriber().unwrap();
         let mut subscription = subscriber.subscribe(FROM_THE_START).await.unwrap();
-        assert_eq!(subscription.is_stream(), kind == "stream");
+        assert_eq!(format!("{:?}", subscription.kind()).to_lowercase(), kind);
         let mut bodies = Vec::new();
         while bodies.len() < 100 {
             assert!(bodies.is_empty() || subscription.depth().await.unwrap() > 0, "{kind}");
@@ -98,10 +98,13 @@ async fn pausing_requeues_nothing_and_resuming_keeps_the_order() {
 async fn a_stream_is_read_from_the_given_offset_and_an_empty_one_has_no_depth() {
     let scratch = Scratch::new("stream").await;
     let mut subscriber = scratch.feed.subscriber().unwrap();
-    let first = subscriber.subscribe(FROM_THE_START).await.unwrap();
+    let mut first = subscriber.subscribe(FROM_THE_START).await.unwrap();
     assert_eq!(first.depth().await, Ok(0));
     scratch.send(0..5).await;
-    let options = SubscribeOptions { stream_offset: Some(StreamOffset::At(3)), alone: true };
+    let (oldest, _) = first.next().await.unwrap();
+    let start = StreamPosition::of(&oldest.properties, &oldest.body).unwrap();
+    let options =
+        SubscribeOptions { stored: Some(StreamPosition { offset: 2, ..start }), alone: true };
     let mut second = subscriber.subscribe(options).await.unwrap();
     let (received, _) = second.next().await.unwrap();
     assert_eq!((received.body[0], offset_of(&received.properties)), (3, Some(3)));
@@ -117,8 +120,12 @@ async fn a_subscriber_that_must_be_alone_waits_for_the_other_consumer() {
     let mut subscriber = scratch.feed.subscriber().unwrap();
     let mut first = subscriber.subscribe(FROM_THE_START).await.unwrap();
     first.next().await.unwrap();
-    let why = subscriber.subscribe(FROM_THE_START).await.err().unwrap();
-    assert!(why.contains("no other consumer"), "{why}");
+    // A quorum queue goes on counting a cancelled consumer that holds deliveries.
+    for _ in ["subscribed", "cancelled"] {
+        let error = subscriber.subscribe(FROM_THE_START).await.err().unwrap();
+        assert!(matches!(error, SubscribeError::NotAlone { .. }), "{error}");
+        first.pause().await;
+    }
     assert!(subscriber.end(first).await.may_have_left_unacked);
     let mut second = subscriber.subscribe(FROM_THE_START).await.unwrap();
     second.next().await.unwrap();
@@ -226,7 +233,7 @@ async fn a_stall_is_not_taken_for_missed_heartbeats() {
     let mut subscription = subscriber.subscribe(FROM_THE_START).await.unwrap();
     subscription.connected.budget.until_stalled().await;
     // Time must pass here: lapin gives up after two heartbeat intervals of silence.
-    tokio::time::sleep(4 * scratch.feed.broker.heartbeat().unwrap()).await;
+    tokio::time::sleep(Duration::from_secs(4)).await;
     for number in 0..LARGE_BODIES {
         let (received, ack) = subscription.next().await.unwrap();
         assert_eq!(received.body[0], number);

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::process::Stdio;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use tokio::process::Child;
 use tokio::time::sleep;
 
@@ -20,11 +21,14 @@ pub enum Fault {
     PostgresRestarted,
     /// A message whose handler aborts its process. A run with consumers begins with the only one.
     HandlerCrashed,
+    /// The consumers freeze for good while one is subscribed, and others start. The broker goes on
+    /// holding deliveries for the frozen reader, and its successor must not get ahead of those.
+    ReaderFrozen,
 }
 use Fault::*;
 
 /// Each fault and its weight. A run begins with one of each.
-const MENU: [(Fault, usize); KINDS] = [
+const MENU: [(Fault, usize); 8] = [
     (RelayKilled, 8),
     (RelayPaused, 4),
     (ConnectionCut, 12),
@@ -32,8 +36,10 @@ const MENU: [(Fault, usize); KINDS] = [
     (Alarm, 1),
     (BrokerKilled, 1),
     (PostgresRestarted, 2),
+    (ReaderFrozen, 2),
 ];
-pub const KINDS: usize = 7;
+/// Well past the lease of 5 s, after which another replica becomes the reader.
+const FROZEN_FOR: Duration = Duration::from_secs(10);
 
 struct Relay<'a> {
     /// For a consumer, the test that plays it.
@@ -42,6 +48,12 @@ struct Relay<'a> {
     link: Proxy,
     /// When its pause or silence ends.
     recovers_at: Option<Instant>,
+}
+
+async fn pause<DB: TestDb>(w: &World<DB>, process: &Child) {
+    // One that is paused in a write keeps SQLite's lock, and nothing else would happen.
+    let _lock = if DB::POSTGRES { None } else { Some(w.lock_table().await) };
+    signal(process, "STOP").await;
 }
 
 pub struct Stage<'a, DB: TestDb> {
@@ -74,10 +86,29 @@ impl<'a, DB: TestDb> Stage<'a, DB> {
         process.env("DATABASE_URL", &w.database_url).env("AMQP_URL", &link.url).spawn().unwrap()
     }
 
+    fn has_consumers(&self) -> bool {
+        self.relays.iter().any(|relay| relay.role.is_some())
+    }
+
+    fn menu(&self) -> impl Iterator<Item = &'static (Fault, usize)> + Clone + use<DB> {
+        let has_consumers = self.has_consumers();
+        MENU.iter().filter(move |(fault, _)| match fault {
+            PostgresRestarted => DB::POSTGRES,
+            ReaderFrozen => has_consumers,
+            _ => true,
+        })
+    }
+
+    /// How many rounds it takes for each kind of fault to strike.
+    pub fn kinds(&self) -> usize {
+        self.menu().count() + usize::from(self.has_consumers())
+    }
+
     fn choose(&mut self, round: usize) -> Fault {
-        let has_consumers = self.relays.iter().any(|relay| relay.role.is_some());
-        let Some(round) = round.checked_sub(has_consumers.into()) else { return HandlerCrashed };
-        let menu = MENU.iter().filter(|(fault, _)| DB::POSTGRES || *fault != PostgresRestarted);
+        let Some(round) = round.checked_sub(self.has_consumers().into()) else {
+            return HandlerCrashed;
+        };
+        let menu = self.menu();
         let weighted: Vec<_> =
             menu.clone().flat_map(|(fault, weight)| vec![*fault; *weight]).collect();
         menu.map(|(fault, _)| *fault)
@@ -99,13 +130,11 @@ impl<'a, DB: TestDb> Stage<'a, DB> {
                 relay.process = Self::spawn(self.w, &relay.link, relay.role);
             }
             RelayPaused => {
-                // One that is paused in a write keeps SQLite's lock, and nothing else would happen.
-                let lock = if DB::POSTGRES { None } else { Some(self.w.lock_table().await) };
-                signal(&relay.process, "STOP").await;
-                drop(lock);
+                pause(self.w, &relay.process).await;
                 relay.recovers_at = Some(Instant::now() + lasts);
             }
             HandlerCrashed => self.w.enqueue([super::ledger::crashing_message(self.w)]).await,
+            ReaderFrozen => self.freeze_the_reader().await,
             ConnectionCut => relay.link.cut(),
             ConnectionSilenced => {
                 relay.link.set(|faults| faults.silent = true);
@@ -132,8 +161,33 @@ impl<'a, DB: TestDb> Stage<'a, DB> {
         }
     }
 
-    /// Ends the pauses and silences that are over by `now`.
-    async fn recover(&mut self, now: Instant) {
+    async fn freeze_the_reader(&mut self) {
+        // A reader that is resting has no subscription, so this may take several tries.
+        within(PATIENCE * 3, "the reader is frozen while it is subscribed", async || {
+            self.calm().await;
+            for relay in self.relays.iter_mut().filter(|relay| relay.role.is_some()) {
+                pause(self.w, &relay.process).await;
+                relay.recovers_at = Some(Instant::now());
+            }
+            let subscribed =
+                Rabbit::consumers(&self.w.url, &self.w.named(super::ledger::QUEUE)).await > 0;
+            if !subscribed {
+                self.calm().await;
+                sleep(ms(self.random.u64(..500))).await;
+            }
+            subscribed
+        })
+        .await;
+        for relay in self.relays.iter_mut().filter(|relay| relay.role.is_some()) {
+            let successor = Self::spawn(self.w, &relay.link, relay.role);
+            let frozen = std::mem::replace(&mut relay.process, successor);
+            // Dropping a process kills it.
+            tokio::spawn(sleep(FROZEN_FOR).map(|()| drop(frozen)));
+        }
+    }
+
+    /// Ends the pauses and silences that are over by `now`, and restarts what has crashed.
+    pub async fn recover(&mut self, now: Instant) {
         for relay in &mut self.relays {
             // A consumer has crashed, or a process that started while Postgres was down gave up.
             if relay.process.try_wait().unwrap().is_some() {

@@ -48,6 +48,11 @@ pub async fn run<DB: TestDb>(queue: &str) {
     std::future::pending::<()>().await;
 }
 
+/// About how many effects there have been, at no cost.
+pub async fn newest_position<DB: TestDb>(w: &World<DB>) -> usize {
+    w.ints("SELECT coalesce(max(position), 0) FROM ledger").await[0] as usize
+}
+
 /// Waits until the consumers have finished, or have long been stuck; the audit tells which.
 /// Meanwhile it calls `restart`, for those that have crashed.
 pub async fn until_handled<DB: TestDb>(
@@ -55,7 +60,7 @@ pub async fn until_handled<DB: TestDb>(
     messages: usize,
     mut restart: impl AsyncFnMut(),
 ) {
-    let newest = async || w.ints("SELECT coalesce(max(position), 0) FROM ledger").await[0];
+    let newest = async || newest_position(w).await;
     let (mut position, mut moved_at) = (0, Instant::now());
     within(super::LONGEST_RUN, "all is handled", async || {
         restart().await;
@@ -66,7 +71,7 @@ pub async fn until_handled<DB: TestDb>(
         }
         // The costly counts come last.
         moved_at.elapsed() > PATIENCE * 2
-            || position as usize >= messages
+            || position >= messages
                 && w.depth(QUEUE).await == 0
                 && w.count("outbox_dead_letters").await > 0
                 && w.count("outbox_messages").await == 0

@@ -13,6 +13,9 @@ use crate::support::*;
 use faults::Stage;
 
 const PRODUCERS: usize = 3;
+/// How many rounds the consumers may fall behind. Any further, and most effects would come after the
+/// last fault.
+const CONSUMERS_LAG: usize = 10;
 /// Far more than a million messages need, even with consumers.
 const LONGEST_RUN: Duration = Duration::from_secs(3 * 3600);
 
@@ -45,9 +48,6 @@ async fn direct<DB: TestDb>(w: &World<DB>, test: &str) {
         |name: &str, default| std::env::var(name).map_or(default, |n| n.parse().expect(name));
     let (seed, messages) = (number("CHAOS_SEED", 1), number("CHAOS_MESSAGES", 20_000));
     let consumers = number("CHAOS_CONSUMERS", 0);
-    let one_of_each = faults::KINDS + usize::from(consumers > 0);
-    let rounds = number("CHAOS_FAULTS", (messages / 8000).max(one_of_each));
-    assert!(rounds > 0, "CHAOS_FAULTS must be at least 1");
     let (rabbit, postgres, began) =
         (Server::new("rabbitmq"), Server::new("postgres"), Instant::now());
     let database_url = if DB::POSTGRES { postgres.start().await } else { w.database_url.clone() };
@@ -61,6 +61,8 @@ async fn direct<DB: TestDb>(w: &World<DB>, test: &str) {
     for role in [None; 3].into_iter().chain(vec![Some(test); consumers]) {
         stage.add(role).await;
     }
+    let rounds = number("CHAOS_FAULTS", (messages / 8000).max(stage.kinds()));
+    assert!(rounds > 0, "CHAOS_FAULTS must be at least 1");
     let mut producers = Vec::new();
     for index in 0..PRODUCERS {
         let mut command = respawn(test, &format!("{seed} {index} {}", w.name));
@@ -73,6 +75,14 @@ async fn direct<DB: TestDb>(w: &World<DB>, test: &str) {
     // Each round, every lane of every producer stores a share while one fault strikes.
     let share = messages.div_ceil(rounds * PRODUCERS * producer::LANES);
     for round in 0..rounds {
+        if consumers > 0 {
+            let due = round.saturating_sub(CONSUMERS_LAG) * share * PRODUCERS * producer::LANES;
+            within(PATIENCE * 10, "the consumers keep up", async || {
+                stage.recover(Instant::now()).await;
+                ledger::newest_position(w).await >= due
+            })
+            .await;
+        }
         for (_, orders, _) in &mut producers {
             orders.write_all(format!("{share}\n").as_bytes()).await.unwrap();
         }

@@ -134,6 +134,15 @@ impl Rabbit {
         queue.await.unwrap().message_count() as usize
     }
 
+    /// Asks on a new connection, which also works after the broker has restarted.
+    pub async fn consumers(url: &str, queue: &str) -> u32 {
+        let connection = Connection::connect(url, Default::default()).await.unwrap();
+        let channel = connection.create_channel().await.unwrap();
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        let queue = channel.queue_declare(queue.into(), passive, Default::default()).await;
+        queue.map_or(0, |queue| queue.consumer_count())
+    }
+
     pub async fn consume(&self, key: &str) -> lapin::Consumer {
         let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
         let queue = self.named(key).into();
