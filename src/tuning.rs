@@ -36,6 +36,9 @@ pub(crate) const PAGE: usize = 1024;
 pub(crate) const INSERT_ROWS: usize = 4096;
 /// The most ordering keys that a worker keeps track of. The key scan finds the others later.
 pub(crate) const TRACKED_KEYS: usize = 4096;
+/// One read of keys' fronts lists this many windows of rows. The pipeline runs dry during a read, so
+/// fewer and deeper reads are faster.
+pub(crate) const WINDOWS_PER_FRONTS: usize = 6;
 
 // Settling.
 

@@ -19,7 +19,7 @@ use super::clock::Clock;
 use super::wakeup::Wakeup;
 use super::window::{EndedRun, Window};
 use crate::store::job::{Beyond, Budget, Claimed, Front, Query};
-use crate::tuning::{PAGE, PROBE_ROUND, TRACKED_KEYS};
+use crate::tuning::{PAGE, PROBE_ROUND, TRACKED_KEYS, WINDOWS_PER_FRONTS};
 use crate::util::backoff::Pacer;
 
 /// What is left of a key's front.
@@ -81,7 +81,7 @@ impl KeyQueue {
         }
         if !self.unread.is_empty() {
             let count = self.unread.len().min(window.batch().rows).min(PAGE);
-            let depth = (2 * window.limit.rows / count).min(2 * PAGE);
+            let depth = (WINDOWS_PER_FRONTS * window.limit.rows / count).min(2 * PAGE);
             return Some(Query::Fronts { keys: self.unread.drain(..count).collect(), depth });
         }
         if !self.stuck.is_empty() && (window.is_empty() || clock.reached(self.next_tidy)) {

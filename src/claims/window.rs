@@ -132,15 +132,19 @@ impl Window {
         room.rows >= batch.rows && room.bytes >= batch.bytes
     }
 
-    /// Rows that wait behind a slow key must leave half the window to other keys.
+    /// Rows that wait behind slow keys must leave a batch's room to other keys.
+    fn most_behind(&self) -> usize {
+        self.limit.rows - self.batch().rows
+    }
+
     pub(super) fn room_behind(&self) -> usize {
-        (self.limit.rows / 2).saturating_sub(self.behind)
+        self.most_behind().saturating_sub(self.behind)
     }
 
     /// How many rows of one key to claim, while `other_keys` that have no run want theirs too. No one
     /// key may take the room that a few others would need.
     pub(super) fn longest_run(&self, other_keys: usize) -> usize {
-        let share = self.limit.rows / 2 / (self.runs.len() + other_keys).max(1);
+        let share = self.most_behind() / (self.runs.len() + other_keys).max(1);
         (1 + share).min(self.batch().rows.div_ceil(BATCHES_PER_WINDOW))
     }
 
