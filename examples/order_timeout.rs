@@ -56,8 +56,9 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-/// An id that the payment can work out again.
-fn timeout_id(order: i64) -> String {
+/// A reference that the payment can work out again. Each timeout keeps an id of its own, or the
+/// inbox would take one that is set a second time for a duplicate.
+fn timeout_reference(order: i64) -> String {
     format!("order-{order}-timeout")
 }
 
@@ -65,7 +66,9 @@ async fn place(outbox: &Outbox<Sqlite>, order: i64) -> Result<()> {
     let mut tx = outbox.begin().await?;
     sqlx::query("INSERT INTO orders (id) VALUES ($1)").bind(order).execute(&mut *tx).await?;
     let timeout = Message::json(EXCHANGE, "order.timed_out", &order)?;
-    outbox.enqueue(&mut tx, timeout.with_id(timeout_id(order)).with_delay(TIME_TO_PAY)).await?;
+    outbox
+        .enqueue(&mut tx, timeout.with_reference(timeout_reference(order)).with_delay(TIME_TO_PAY))
+        .await?;
     tx.commit().await?;
     println!("order {order} is placed, and has {TIME_TO_PAY:?} to be paid");
     Ok(())
@@ -85,7 +88,7 @@ async fn handle(
     };
     let update = sqlx::query("UPDATE orders SET state = $1 WHERE id = $2 AND state = 'placed'");
     if update.bind(state).bind(order).execute(&mut *tx).await?.rows_affected() == 1 {
-        outbox.cancel(tx, &timeout_id(order)).await?;
+        outbox.cancel_by_reference(tx, &timeout_reference(order)).await?;
         println!("order {order} is {state}");
     }
     Ok(())

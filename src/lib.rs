@@ -31,8 +31,10 @@
 //! | To | Use |
 //! |---|---|
 //! | store a [`Message`] in your transaction | [`Outbox::enqueue`] |
+//! | do that with another driver, or in plain SQL | [`SqlOutbox`], and the view `outbox_enqueue` |
 //! | store one by itself, and get a [`Receipt`] | [`ReliablePublisher::publish`] |
 //! | keep order, delay, or drop duplicates | [`Message::with_ordering_key`], [`Message::with_delay`], [`Message::with_idempotency_key`] |
+//! | cancel by a business reference, or set a deadline | [`Message::with_reference`], [`Message::with_expires_in`] |
 //! | decide what follows a failure | [`RetryPolicy`], [`FailureHandler`] |
 //! | see and replay what was given up on | [`DeadLetters`] |
 //! | declare queues, with their safety nets | [`Topology`], [`Archiver`] |
@@ -92,6 +94,7 @@ mod publisher;
 mod relay;
 #[cfg(test)]
 mod simulation;
+mod sql_outbox;
 mod store;
 mod telemetry;
 #[cfg(feature = "testing")]
@@ -118,6 +121,7 @@ pub use model::settings::{Setting, Settings};
 pub use model::stats::{FailureGroup, ParkedKey, Stats, Stuck};
 pub use outbox::Outbox;
 pub use publisher::{PublisherBuilder, Receipt, ReliablePublisher};
+pub use sql_outbox::{SqlOutbox, Statement};
 pub use store::Database;
 #[cfg(feature = "cli")]
 pub use topology::definitions;

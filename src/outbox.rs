@@ -9,10 +9,11 @@ use tracing::debug;
 
 use crate::dead_letters::DeadLetters;
 use crate::error::{ConfigError, Error};
-use crate::message::{Checked, LONGEST_DELAY, Message};
+use crate::message::{Checked, DEFAULT_MAX_BODY_SIZE, LONGEST_DELAY, Message};
 use crate::model::outcome::{Cancellation, Enqueued};
 use crate::model::settings::{Setting, Settings};
 use crate::model::stats::{Stats, Stuck};
+use crate::store::cancel::Named;
 use crate::store::new_row::NewRow;
 use crate::store::notify::Notifier;
 use crate::store::{Database, Store, sql};
@@ -58,10 +59,7 @@ impl Outbox<sqlx::Postgres> {
     /// The outbox whose tables are in this schema, which must exist. Make one for each tenant's
     /// schema: the search path of a transaction never changes where an outbox writes.
     pub fn with_schema(self, schema: &str) -> Result<Self, ConfigError> {
-        /// Postgres cuts longer names short.
-        const LONGEST: usize = 63;
-        let is_name = (1..=LONGEST).contains(&schema.len()) && !schema.contains('\0');
-        ConfigError::unless(is_name, "schema", "1 to 63 bytes, with no NUL")?;
+        sql::check_schema_name(schema)?;
         Ok(self.with_store(self.store.renamed(Some(schema), self.name())))
     }
 }
@@ -71,7 +69,7 @@ impl<DB: Database> Outbox<DB> {
     /// where a connection of the pool first finds them.
     pub fn new(pool: Pool<DB>) -> Self {
         let store = Arc::new(Store::new(pool));
-        let (max_body_size, keep_keys) = (16 << 20, Duration::from_secs(24 * 3600));
+        let (max_body_size, keep_keys) = (DEFAULT_MAX_BODY_SIZE, Duration::from_secs(24 * 3600));
         Self { notifier: Notifier::shared(store.identity()), store, max_body_size, keep_keys }
     }
 
@@ -203,7 +201,19 @@ impl<DB: Database> Outbox<DB> {
     ///
     /// If this future is dropped, roll the transaction back.
     pub async fn cancel(&self, tx: &mut DB::Connection, id: &str) -> Result<Cancellation, Error> {
-        self.store.cancel(tx, id).await
+        self.store.cancel(tx, Named::Id(id)).await
+    }
+
+    /// Like [`cancel`](Self::cancel), for every message with this
+    /// [reference](Message::with_reference).
+    ///
+    /// If this future is dropped, roll the transaction back.
+    pub async fn cancel_by_reference(
+        &self,
+        tx: &mut DB::Connection,
+        reference: &str,
+    ) -> Result<Cancellation, Error> {
+        self.store.cancel(tx, Named::Reference(reference)).await
     }
 
     /// Counts what the outbox holds.

@@ -1,7 +1,8 @@
 //! Runs one job once, in this process, and prints its figures.
 
-use std::sync::Arc;
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -9,14 +10,14 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lapin::options::BasicPublishOptions;
 use lapin::{Confirmation, Connection};
-use lapin_outbox::{Broker, Message, Outbox, PublisherBuilder, ReliablePublisher};
+use lapin_outbox::{Broker, Message, Outbox, PublisherBuilder, ReliablePublisher, SqlOutbox};
 use sqlx::Pool;
 use sqlx::pool::PoolOptions;
 use tokio::time::sleep;
 
 use crate::measure::{Figures, Stopwatch};
 use crate::support::*;
-use crate::workloads::{Ballast, Extra, Job, Kind};
+use crate::workloads::{Ballast, Extra, Job, Kind, Writer};
 
 const WRITERS: usize = 16;
 
@@ -122,14 +123,32 @@ where
     try_join_all(tasks).await.unwrap();
 }
 
-/// A business row and a message, or a plain row in its place.
-async fn transact<DB: TestDb>(outbox: Outbox<DB>, message: Message, plain: bool) {
+/// A business row and a message.
+async fn transact<DB: TestDb>(outbox: Outbox<DB>, message: Message, writer: Writer) {
+    static SQL_OUTBOX: OnceLock<SqlOutbox> = OnceLock::new();
+    static INSERT: OnceLock<String> = OnceLock::new();
     let mut tx = outbox.begin().await.unwrap();
     DB::add_row(&mut tx, "INSERT INTO orders (data) VALUES ($1)", b"1").await;
-    if plain {
-        DB::add_row(&mut tx, "INSERT INTO plain (data) VALUES ($1)", message.body()).await;
-    } else {
-        outbox.enqueue(&mut tx, message).await.unwrap();
+    match writer {
+        Writer::Library => drop(outbox.enqueue(&mut tx, message).await.unwrap()),
+        Writer::Sql => {
+            let sql = INSERT.get_or_init(|| {
+                let queue = message.routing_key();
+                format!("INSERT INTO outbox_enqueue (routing_key, body) VALUES ('{queue}', $1)")
+            });
+            DB::add_row(&mut tx, sql, message.body()).await;
+        }
+        Writer::AnyDriver => {
+            let outbox = SQL_OUTBOX.get_or_init(if DB::POSTGRES {
+                SqlOutbox::postgres
+            } else {
+                SqlOutbox::sqlite
+            });
+            DB::run_statement(&mut tx, outbox.statement(message).unwrap()).await;
+        }
+        Writer::PlainRows => {
+            DB::add_row(&mut tx, "INSERT INTO plain (data) VALUES ($1)", message.body()).await
+        }
     }
     tx.commit().await.unwrap();
 }
@@ -148,8 +167,11 @@ impl<DB: TestDb> Trial<'_, DB> {
             Kind::Bare(unconfirmed) => self.bare(unconfirmed).await,
             Kind::Drain => self.drain().await,
             Kind::Publish { tasks, batch } => self.publish(tasks, batch).await,
-            Kind::Transactions => self.transactions(false).await,
-            Kind::PlainRows => return self.transactions(true).await,
+            Kind::Transactions(Writer::PlainRows) => {
+                return self.transactions(Writer::PlainRows).await;
+            }
+            Kind::Transactions(writer) => self.transactions(writer).await,
+            Kind::InsertSelect => return self.insert_select().await,
             Kind::Latency { gap, other_process } => {
                 return self.latency(ms(gap), other_process).await;
             }
@@ -158,7 +180,13 @@ impl<DB: TestDb> Trial<'_, DB> {
             Kind::Idle => self.idle().await,
         };
         assert_eq!(self.w.depth("q").await, self.job.messages, "the queue's length is wrong");
-        self.arrivals().await;
+        if self.job.kind == Kind::Transactions(Writer::Sql) {
+            // The database chose these ids.
+            let ids = HashSet::<_>::from_iter(self.w.take_ids("q").await);
+            assert_eq!(ids.len(), self.job.messages, "some came twice");
+        } else {
+            self.arrivals().await;
+        }
         figures
     }
 
@@ -308,19 +336,36 @@ impl<DB: TestDb> Trial<'_, DB> {
         self.settle(publisher, stopwatch).await
     }
 
-    async fn transactions(&self, plain: bool) -> Figures {
+    async fn transactions(&self, writer: Writer) -> Figures {
         let (outbox, source) = (Outbox::new(self.pool(WRITERS as u32).await), self.source.clone());
-        let publisher =
-            if plain { None } else { Some(connected(self.builder(&outbox).await).await) };
+        let publisher = if writer == Writer::PlainRows {
+            None
+        } else {
+            Some(connected(self.builder(&outbox).await).await)
+        };
         let stopwatch = Stopwatch::start();
         in_tasks(WRITERS, self.job.messages, move |n| {
-            transact(outbox.clone(), source.message(n), plain)
+            transact(outbox.clone(), source.message(n), writer)
         })
         .await;
         match publisher {
             Some(publisher) => self.settle(publisher, stopwatch).await,
             None => stopwatch.stop(self.job.messages),
         }
+    }
+
+    async fn insert_select(&self) -> Figures {
+        let (count, body) = (self.job.messages, DB::blob(&self.source.body));
+        let key = if self.job.extra == Extra::IdempotencyKey { "'key-' || n" } else { "NULL" };
+        let sql = format!(
+            "WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
+             INSERT INTO outbox_enqueue (routing_key, body, idempotency_key) SELECT 'q', {body}, {key} FROM numbers"
+        );
+        let stopwatch = Stopwatch::start();
+        self.w.sql(sql).await;
+        let figures = stopwatch.stop(count);
+        assert_eq!(self.w.count("outbox_messages").await, count as i64);
+        figures
     }
 
     async fn latency(&self, gap: Duration, other_process: bool) -> Figures {
@@ -331,14 +376,14 @@ impl<DB: TestDb> Trial<'_, DB> {
         let _relay =
             if other_process { None } else { Some(connected(self.builder(&outbox).await).await) };
         let warm_up = Message::new(&self.w.name, "nowhere", "").allow_unroutable();
-        transact(outbox.clone(), warm_up, false).await;
+        transact(outbox.clone(), warm_up, Writer::Library).await;
         self.w.drained().await;
 
         let commit_on_time = async {
             let (mut tick, mut commits) = (tokio::time::interval(gap), Vec::new());
             for number in 0..self.job.messages {
                 tick.tick().await;
-                let commit = transact(outbox.clone(), self.source.message(number), false);
+                let commit = transact(outbox.clone(), self.source.message(number), Writer::Library);
                 commits
                     .push(tokio::spawn(futures_util::FutureExt::map(commit, |()| Instant::now())));
             }

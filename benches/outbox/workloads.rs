@@ -14,9 +14,9 @@ pub enum Kind {
         batch: usize,
     },
     /// 16 writers commit a business row and a message, until all is confirmed and deleted.
-    Transactions,
-    /// The same writers, with a plain row in place of the message, and no relay.
-    PlainRows,
+    Transactions(Writer),
+    /// One `INSERT … SELECT` into `outbox_enqueue`, with no relay.
+    InsertSelect,
     /// From commit to consumer, with this many milliseconds between commits.
     Latency {
         gap: u64,
@@ -27,6 +27,18 @@ pub enum Kind {
     /// Only the database's share of a drain: reads the bodies and deletes the rows.
     ReadAndDelete,
     Idle,
+}
+
+/// How a transaction stores its message.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Writer {
+    Library,
+    /// An `INSERT` into `outbox_enqueue`.
+    Sql,
+    /// A statement from `SqlOutbox`.
+    AnyDriver,
+    /// A plain row in place of the message, and no relay.
+    PlainRows,
 }
 
 /// With the inbox, each message is recorded and adds a business row. Without, it is only acked.
@@ -135,7 +147,11 @@ pub fn all() -> Vec<Workload> {
     let beside_drain = |name, job| beside(name, job, drain);
     let alone = |name, job| Workload { name, job, baseline: None, rivals: &[] };
     let publish = |tasks, batch| Job { kind: Kind::Publish { tasks, batch }, ..drain };
-    let transactions = Job { kind: Kind::Transactions, messages: 12_000, ..drain };
+    let transactions = |writer| Job { kind: Kind::Transactions(writer), messages: 12_000, ..drain };
+    let insert_select = |name, extra| {
+        let job = |messages| Job { kind: Kind::InsertSelect, messages, extra, ..drain };
+        beside(name, job(1_000_000), job(100_000))
+    };
     let latency = |gap, messages, other_process| Job {
         kind: Kind::Latency { gap, other_process },
         messages,
@@ -164,8 +180,16 @@ pub fn all() -> Vec<Workload> {
         beside_bare("publish-all", publish(1, 1000)),
         Workload {
             rivals: TRANSACTION_RIVALS,
-            ..beside("transactions", transactions, Job { kind: Kind::PlainRows, ..transactions })
+            ..beside("transactions", transactions(Writer::Library), transactions(Writer::PlainRows))
         },
+        beside("transactions-sql", transactions(Writer::Sql), transactions(Writer::Library)),
+        beside(
+            "transactions-driver",
+            transactions(Writer::AnyDriver),
+            transactions(Writer::Library),
+        ),
+        insert_select("insert-select", Extra::None),
+        insert_select("insert-select-idempotent", Extra::IdempotencyKey),
         Workload { rivals: LATENCY_RIVALS, ..alone("latency", latency(5, 1000, false)) },
         alone("latency-remote", latency(5, 1000, true)),
         alone("latency-remote-idle", latency(1037, 8, true)),

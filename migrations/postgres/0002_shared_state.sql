@@ -1,7 +1,7 @@
 
 -- Writers and consumers of version 1 carry on after this. Its relays stop claiming, because their
 -- statement names hook_failures: they would obey no setting, and would send what consumers store.
--- `migrate --print` adds the relay's functions to this script.
+-- `migrate --print` fills in what stands in braces, and adds the relay's functions.
 
 -- New tables belong beside the old ones, wherever the search path found those.
 SELECT set_config('search_path', CAST(CAST(relnamespace AS regnamespace) AS text) || ', '
@@ -22,7 +22,10 @@ ALTER TABLE outbox_messages
     ADD crashes BIGINT,
     -- 1 for a replayed dead letter, which is due at once although it was enqueued earlier.
     ADD is_replay BIGINT NOT NULL DEFAULT 0,
-    ADD idempotency_key TEXT COLLATE "C";
+    ADD idempotency_key TEXT COLLATE "C",
+    -- A copy of the header x-outbox-reference.
+    ADD reference TEXT COLLATE "C",
+    ADD expires_at BIGINT;
 
 DROP INDEX outbox_messages_due, outbox_messages_keyed_due, outbox_messages_key,
     outbox_messages_retrying;
@@ -44,6 +47,8 @@ CREATE INDEX outbox_messages_held ON outbox_messages (exchange, routing_key, seq
     WHERE place = 3;
 CREATE INDEX outbox_messages_retrying ON outbox_messages (lane, first_due_at, due_at)
     WHERE first_due_at IS NOT NULL;
+CREATE INDEX outbox_messages_reference ON outbox_messages (reference) WHERE reference IS NOT NULL;
+CREATE INDEX outbox_messages_deadline ON outbox_messages (lane, expires_at) WHERE expires_at IS NOT NULL;
 
 ALTER TABLE outbox_dead_letters
     -- The lane that a replay returns to.
@@ -51,11 +56,13 @@ ALTER TABLE outbox_dead_letters
     -- For a message that died in a queue or a handler: where it was first published.
     ADD origin_exchange TEXT COLLATE "C",
     ADD origin_routing_key TEXT COLLATE "C",
-    ADD idempotency_key TEXT COLLATE "C";
+    ADD idempotency_key TEXT COLLATE "C",
+    ADD reference TEXT COLLATE "C";
 
 DROP INDEX outbox_dead_letters_parking;
 CREATE INDEX outbox_dead_letters_parking ON outbox_dead_letters (lane, ordering_key, seq)
-    WHERE ordering_key IS NOT NULL AND discarded_at IS NULL;
+    WHERE ordering_key IS NOT NULL AND discarded_at IS NULL AND reason <> 'expired';
+CREATE INDEX outbox_dead_letters_reference ON outbox_dead_letters (reference, seq) WHERE reference IS NOT NULL;
 CREATE INDEX outbox_dead_letters_origin_exchange ON outbox_dead_letters (origin_exchange, seq)
     WHERE origin_exchange IS NOT NULL;
 CREATE INDEX outbox_dead_letters_origin_key ON outbox_dead_letters (origin_routing_key, seq)
@@ -107,6 +114,7 @@ CREATE TABLE outbox_sent (
     exchange     TEXT COLLATE "C" NOT NULL,
     routing_key  TEXT COLLATE "C" NOT NULL,
     ordering_key TEXT COLLATE "C",
+    reference    TEXT COLLATE "C",
     properties   BYTEA NOT NULL,
     body         BYTEA NOT NULL
 );
@@ -129,6 +137,159 @@ FOR EACH ROW EXECUTE FUNCTION outbox_guard_received();
 CREATE TRIGGER outbox_guard_replay AFTER DELETE ON outbox_dead_letters
 FOR EACH ROW WHEN (OLD.lane > 0) EXECUTE FUNCTION outbox_guard_received();
 
+-- The public interface for any program. The checks are those of `Message` that cost little; the relay
+-- makes the others. amqp_properties is for `SqlOutbox`, which has encoded them already.
+CREATE VIEW outbox_enqueue AS
+SELECT CAST(NULL AS text) AS exchange, CAST(NULL AS text) AS routing_key, CAST(NULL AS bytea) AS body,
+    CAST(NULL AS text) AS text, CAST(NULL AS text) AS json, CAST(NULL AS text) AS headers,
+    CAST(NULL AS text) AS properties, CAST(NULL AS text) AS id, CAST(NULL AS text) AS ordering_key,
+    CAST(NULL AS text) AS idempotency_key, CAST(NULL AS text) AS reference,
+    CAST(NULL AS boolean) AS allow_unroutable, CAST(NULL AS timestamptz) AS send_at,
+    CAST(NULL AS timestamptz) AS expires_at, CAST(NULL AS bytea) AS amqp_properties
+WHERE false;
+
+CREATE FUNCTION outbox_refuse(flaw text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE check_violation USING MESSAGE = 'outbox_enqueue: ' || flaw;
+END $$;
+
+-- Postgres's own error would quote the text, and would not name the column.
+CREATE FUNCTION outbox_json_type(given text) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN json_typeof(CAST(given AS json));
+EXCEPTION WHEN data_exception THEN
+    RETURN 'invalid';
+END $$;
+
+-- Says whether the key was free. A plan made while the tables were small must not scan them later.
+CREATE FUNCTION outbox_take_key(wanted text, message_id text, message_seq bigint) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    DELETE FROM outbox_idempotency_keys WHERE name = wanted AND expires_at <= {now} AND NOT {is_waiting};
+    -- A key lasts for 24 hours.
+    INSERT INTO outbox_idempotency_keys (name, id, seq, stored_at, expires_at)
+    VALUES (wanted, message_id, message_seq, {now}, {now} + 86400000) ON CONFLICT (name) DO NOTHING;
+    IF FOUND THEN
+        RETURN true;
+    END IF;
+    DELETE FROM outbox_messages WHERE seq = message_seq;
+    RETURN false;
+END $$;
+
+-- Postgres prepares each expression anew in every transaction, so a message pays only for the
+-- columns that it uses.
+CREATE FUNCTION outbox_enqueue_row() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER AS $$
+DECLARE
+    written bigint := {now};
+    due bigint := written;
+    deadline bigint;
+    stored bytea;
+    stored_seq bigint;
+BEGIN
+    IF num_nonnulls(NEW.body, NEW.text, NEW.json) <> 1 THEN
+        PERFORM outbox_refuse('give exactly one of body, text and json');
+    END IF;
+    IF NEW.json IS NOT NULL THEN
+        IF outbox_json_type(NEW.json) = 'invalid' THEN
+            PERFORM outbox_refuse('json is not valid JSON');
+        END IF;
+        NEW.body := convert_to(NEW.json, 'UTF8');
+        stored := '{"is_json":true}';
+    ELSE
+        NEW.body := coalesce(NEW.body, convert_to(NEW.text, 'UTF8'));
+        stored := coalesce(NEW.amqp_properties, '{"is_json":false}');
+    END IF;
+    IF (octet_length(NEW.routing_key) <= 255 AND octet_length(NEW.body) <= 16777216
+        AND coalesce(octet_length(NEW.exchange) <= 255, true)) IS NOT TRUE THEN
+        PERFORM outbox_refuse(CASE
+            WHEN NEW.routing_key IS NULL THEN 'routing_key is required'
+            WHEN octet_length(NEW.routing_key) > 255 THEN 'routing_key is over 255 bytes'
+            WHEN octet_length(NEW.exchange) > 255 THEN 'exchange is over 255 bytes'
+            ELSE 'body, text or json is over 16 MiB' END);
+    END IF;
+    IF coalesce(NEW.headers, NEW.properties, NEW.reference) IS NOT NULL AND NEW.amqp_properties IS NULL THEN
+        IF octet_length(NEW.headers) > 786432 OR outbox_json_type(NEW.headers) <> 'object' THEN
+            PERFORM outbox_refuse('headers must be a JSON object that fits in 128 KiB');
+        ELSIF octet_length(NEW.properties) > 786432 OR outbox_json_type(NEW.properties) <> 'object' THEN
+            PERFORM outbox_refuse('properties must be a JSON object that fits in 128 KiB');
+        END IF;
+        NEW.id := coalesce(NEW.id, CAST(NEW.properties AS json) ->> 'message_id');
+        stored := convert_to(CAST(json_build_object(
+            'is_json', NEW.json IS NOT NULL, 'reference', NEW.reference,
+            'headers', CAST(NEW.headers AS json), 'properties', CAST(NEW.properties AS json)) AS text), 'UTF8');
+    END IF;
+    IF coalesce(NEW.id, NEW.ordering_key, NEW.idempotency_key, NEW.reference) IS NOT NULL THEN
+        IF NEW.id = '' OR octet_length(NEW.id) > 255 THEN
+            PERFORM outbox_refuse('id must be 1 to 255 bytes');
+        ELSIF NEW.ordering_key = '' OR octet_length(NEW.ordering_key) > 255 THEN
+            PERFORM outbox_refuse('ordering_key must be 1 to 255 bytes');
+        ELSIF NEW.idempotency_key = '' OR octet_length(NEW.idempotency_key) > 255 THEN
+            PERFORM outbox_refuse('idempotency_key must be 1 to 255 bytes');
+        ELSIF NEW.reference = '' OR octet_length(NEW.reference) > 255 THEN
+            PERFORM outbox_refuse('reference must be 1 to 255 bytes');
+        END IF;
+    END IF;
+    IF coalesce(NEW.send_at, NEW.expires_at) IS NOT NULL THEN
+        IF NEW.send_at IS NOT NULL AND NEW.ordering_key IS NOT NULL THEN
+            PERFORM outbox_refuse('send_at would freeze the ordering_key; give one or the other');
+        ELSIF NEW.send_at > statement_timestamp() + interval '36600 days' THEN
+            PERFORM outbox_refuse('send_at is more than 100 years away');
+        ELSIF NEW.expires_at > statement_timestamp() + interval '36600 days' THEN
+            PERFORM outbox_refuse('expires_at is more than 100 years away');
+        END IF;
+        IF NEW.send_at > statement_timestamp() THEN
+            due := ceil(date_part('epoch', NEW.send_at) * 1000);
+        END IF;
+        IF NEW.expires_at IS NOT NULL THEN
+            deadline := greatest(round(date_part('epoch', NEW.expires_at) * 1000), 0);
+        END IF;
+    END IF;
+    -- A UUIDv7: the time, the version, and the end of a random UUID.
+    NEW.id := coalesce(NEW.id, overlay(lpad(to_hex(written), 12, '0') PLACING '-' FROM 9 FOR 0)
+                               || '-7' || substr(CAST(gen_random_uuid() AS text), 16));
+    INSERT INTO outbox_messages (token, lease_until, enqueued_at, due_at, mandatory, id, exchange,
+        routing_key, ordering_key, idempotency_key, reference, expires_at, properties, body)
+    VALUES ({never_claimed}, written, written, due, NEW.allow_unroutable IS NOT TRUE, NEW.id,
+        coalesce(NEW.exchange, ''), NEW.routing_key, NEW.ordering_key, NEW.idempotency_key,
+        NEW.reference, deadline, stored, NEW.body)
+    RETURNING seq INTO stored_seq;
+    IF NEW.idempotency_key IS NOT NULL THEN
+        IF NOT outbox_take_key(NEW.idempotency_key, NEW.id, stored_seq) THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+    RETURN NEW;
+END $$;
+CREATE TRIGGER outbox_enqueue_row INSTEAD OF INSERT ON outbox_enqueue
+FOR EACH ROW EXECUTE FUNCTION outbox_enqueue_row();
+
+CREATE VIEW outbox_cancel AS SELECT CAST(NULL AS text) AS id, CAST(NULL AS text) AS reference WHERE false;
+
+CREATE FUNCTION outbox_cancel_row() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    IF num_nonnulls(NEW.id, NEW.reference) <> 1 THEN
+        RAISE check_violation USING MESSAGE = 'outbox_cancel: give exactly one of id and reference';
+    END IF;
+    {cancel}
+    RETURN NEW;
+END $$;
+CREATE TRIGGER outbox_cancel_row INSTEAD OF INSERT ON outbox_cancel
+FOR EACH ROW EXECUTE FUNCTION outbox_cancel_row();
+
+-- The two triggers run with their owner's rights, so no caller may choose what their names mean, or
+-- attach them to a view of its own.
+REVOKE ALL ON FUNCTION outbox_enqueue_row, outbox_cancel_row FROM PUBLIC;
+DO $$
+DECLARE
+    routine text;
+BEGIN
+    FOREACH routine IN ARRAY ARRAY['outbox_enqueue_row', 'outbox_cancel_row'] LOOP
+        EXECUTE format('ALTER FUNCTION %s SET search_path = pg_catalog, %s, pg_temp', routine,
+            (SELECT CAST(relnamespace AS regnamespace) FROM pg_class WHERE oid = CAST('outbox_schema' AS regclass)));
+    END LOOP;
+END $$;
+
 -- A role that may write messages needs the same rights on the new tables.
 DO $$
 DECLARE
@@ -140,7 +301,8 @@ BEGIN
         WHERE oid = CAST('outbox_messages' AS regclass) AND privilege_type = 'DELETE'
     LOOP
         EXECUTE 'GRANT SELECT, INSERT, UPDATE, DELETE
-                 ON outbox_settings, outbox_workers, outbox_consumers, outbox_sent TO ' || writer;
+                 ON outbox_settings, outbox_workers, outbox_consumers, outbox_sent,
+                    outbox_enqueue, outbox_cancel TO ' || writer;
     END LOOP;
 END $$;
 

@@ -160,7 +160,7 @@ impl KeyQueue {
     }
 
     /// Notes that `key` has rows.
-    fn list(&mut self, key: String) {
+    pub(super) fn list(&mut self, key: String) {
         match self.tracked.get_mut(&key) {
             Some(tracked) if tracked.then == Beyond::Nothing => tracked.then = Beyond::More,
             Some(_) => {}

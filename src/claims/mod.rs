@@ -6,6 +6,7 @@
 pub(crate) mod circuit_breaker;
 pub(crate) mod clock;
 mod cursor;
+mod expiry;
 mod key_queue;
 mod lease;
 mod poller;
@@ -50,6 +51,7 @@ pub(crate) enum JobOutcome {
 #[derive(Clone, Copy)]
 pub(crate) struct Demand {
     pub(crate) takes_work: bool,
+    pub(crate) is_stopping: bool,
     /// Whether somebody is waiting for rows to be settled.
     pub(crate) is_urgent: bool,
 }
@@ -85,10 +87,20 @@ pub(crate) struct Claims {
     /// them, and that must wait until the window is empty.
     has_orphans: bool,
     peers: i64,
+    /// The consumer's queue. A relay has none.
+    queue: Option<String>,
+    /// Whether rows in the table may be past their deadlines.
+    has_expired: bool,
+    last_query_expired: bool,
 }
 
 impl Claims {
-    pub(crate) fn new(window: Budget, lease: Duration, token: Token) -> Self {
+    pub(crate) fn new(
+        window: Budget,
+        lease: Duration,
+        token: Token,
+        queue: Option<String>,
+    ) -> Self {
         Self {
             window: Window::new(window),
             poller: Poller::new(),
@@ -98,6 +110,9 @@ impl Claims {
             last_job_settled: false,
             has_orphans: false,
             peers: 0,
+            queue,
+            has_expired: false,
+            last_query_expired: false,
         }
     }
 
@@ -134,7 +149,6 @@ impl Claims {
             self.has_orphans = false;
             self.poller.scan_now();
         }
-        let may_claim = demand.takes_work && self.may_claim(clock.now);
         // Settling and claiming take turns, so that neither starves the other.
         let job =
             [!self.last_job_settled, self.last_job_settled].into_iter().find_map(|settles| {
@@ -143,8 +157,8 @@ impl Claims {
                         .settler
                         .next_batch(&mut self.window, demand.is_urgent, clock)
                         .map(Job::Settle),
-                    false if may_claim => {
-                        self.poller.next_query(&self.window, own, clock).map(Job::Query)
+                    false if self.may_claim(clock.now) => {
+                        self.next_query(demand, own, clock).map(Job::Query)
                     }
                     false => None,
                 }
@@ -154,6 +168,24 @@ impl Claims {
             self.window.reserve(query.budget().unwrap_or_default());
         }
         Some(self.job.insert((Arc::new(job), clock.now)).0.clone())
+    }
+
+    /// Expired rows and the search for work take turns too.
+    fn next_query(
+        &mut self,
+        demand: Demand,
+        own: &mut impl OwnQueries,
+        clock: &mut Clock,
+    ) -> Option<Query> {
+        let query = [!self.last_query_expired, self.last_query_expired].into_iter().find_map(
+            |expires| match expires {
+                true if !demand.is_stopping => self.next_expiry_query(),
+                false if demand.takes_work => self.poller.next_query(&self.window, own, clock),
+                _ => None,
+            },
+        )?;
+        self.last_query_expired = matches!(query, Query::ClaimExpired { .. });
+        Some(query)
     }
 
     /// Learns how the job under way ended, and returns the rows that it settled as asked.
@@ -171,6 +203,10 @@ impl Claims {
             (Job::Settle(_), _) => unreachable!("a settle ends as settled"),
             (Job::Query(query), outcome) => {
                 self.window.unreserve(query.budget().unwrap_or_default());
+                if let JobOutcome::Answered(Answer::Expired(rows)) = outcome {
+                    self.claimed_expired(rows, now);
+                    return Vec::new();
+                }
                 if let JobOutcome::Answered(answer) = outcome {
                     let asked_at = self.lease.database_time(began);
                     self.poller.answered((query, answer), &mut self.window, own, asked_at, now);
@@ -193,6 +229,9 @@ impl Claims {
             let Some((row, State::Settling(write))) = self.remove(seq) else { continue };
             if let Write::Retry(after, _) = &write {
                 self.poller.peek_by(now + *after);
+            }
+            if let Some(key) = row.message.ordering_key().filter(|_| write.is_expiry()) {
+                self.poller.keys.list(key.to_owned());
             }
             if !outcome.lost.contains(&seq) && !outcome.left_for_hook.contains(&seq) {
                 settled.push(Settled { row, write });
@@ -222,6 +261,7 @@ impl Claims {
     pub(crate) fn heard_heartbeat(&mut self, pulse: Option<&Pulse>, now: Instant) -> bool {
         self.lease.answered(pulse, now);
         let Some(pulse) = pulse else { return false };
+        self.has_expired |= pulse.has_expired;
         if pulse.joined {
             // This worker may have been taken for dead, and its rows taken over.
             self.window.release_unstarted();

@@ -177,7 +177,7 @@ impl Poller {
                 self.keys.tidied(woken, unfinished, cost, now)
             }
             (_, Answer::Rows(rows)) => self.claimed(query, rows, window, own, floor, now),
-            (_, Answer::Peek(_) | Answer::Fronts(_) | Answer::Held(_)) => {}
+            (_, Answer::Peek(_) | Answer::Fronts(_) | Answer::Held(_) | Answer::Expired(_)) => {}
         }
     }
 

@@ -250,11 +250,13 @@ impl Window {
         self.ready.retain(|other| *other != seq);
     }
 
-    /// Makes the next row behind `seq` active as well, for one batch. A suspect stays behind.
-    pub(crate) fn activate_follower(&mut self, seq: i64) -> Option<i64> {
+    /// Makes the next row behind `seq` active as well, for one batch. A suspect stays behind, and
+    /// so does a row that has expired by the database's time `now`.
+    pub(crate) fn activate_follower(&mut self, seq: i64, now: i64) -> Option<i64> {
         let run = self.runs.get_mut(self.entries.get(&seq)?.run_key()?)?;
         let next = run.behind.pop_front_if(|next| {
-            self.entries[next].row.crashes.is_none() && self.entries[next].row.damage.is_none()
+            let row = &self.entries[next].row;
+            row.crashes.is_none() && row.damage.is_none() && !row.message.has_expired(now)
         })?;
         run.leading += 1;
         self.set(next, State::Active(Suspicion::None));
@@ -365,7 +367,7 @@ pub(super) mod tests {
     fn a_row_waits_for_the_whole_batch_ahead_of_it() {
         let mut window = three_of_one_key();
         window.set(1, State::Active(Suspicion::None));
-        assert_eq!((window.activate_follower(1), window.active()), (Some(2), 2));
+        assert_eq!((window.activate_follower(1, 0), window.active()), (Some(2), 2));
         window.finish(1, State::Settling(Write::Delete));
         assert_eq!(window.next_ready(), None);
         window.finish(2, State::Settling(Write::Delete));

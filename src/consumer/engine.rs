@@ -84,6 +84,7 @@ impl Engine {
                 Budget { rows: 1, bytes: config.window_bytes },
                 config.lease,
                 token,
+                Some(config.inbox.queue.clone()),
             ),
             breaker: CircuitBreaker::default(),
             running: 0,
@@ -158,7 +159,7 @@ impl Engine {
             self.size_window(clock.now);
         }
         let is_urgent = self.stopping || self.on_trial.is_some();
-        let demand = Demand { takes_work: !self.stopping, is_urgent };
+        let demand = Demand { takes_work: !self.stopping, is_stopping: self.stopping, is_urgent };
         let job = self.claims.next_job(demand, &mut self.breaker, clock);
         self.may_find_suspects &= self.claims.has_job() || !self.claims.may_claim(clock.now);
         job
@@ -240,6 +241,9 @@ impl Engine {
             self.fail(seq, Reason::DeliveryLimit, why, None, now);
             return None;
         }
+        if self.claims.expire_if_late(seq, now) {
+            return None;
+        }
         self.claims.window.set(seq, State::Active(Suspicion::Crash));
         self.on_trial = Some(seq);
         self.started();
@@ -252,8 +256,11 @@ impl Engine {
         let mut seqs = Vec::new();
         while seqs.len() < most
             && let Some(seq) = self.next_ready()
-            && let Some(entry) = self.claims.window.get(seq)
         {
+            if self.claims.expire_if_late(seq, now) {
+                continue;
+            }
+            let Some(entry) = self.claims.window.get(seq) else { break };
             if let Some(damage) = entry.row.damage.clone() {
                 self.fail(seq, Reason::Invalid, damage, None, now);
             } else if matches!(entry.state, State::Ready(Suspicion::Crash)) {
@@ -265,9 +272,9 @@ impl Engine {
             }
         }
         // Then the rows behind those, a round at a time.
-        let mut index = 0;
+        let (mut index, database_time) = (0, self.claims.lease.database_time(now));
         while seqs.len() < most && index < seqs.len() {
-            seqs.extend(self.claims.window.activate_follower(seqs[index]));
+            seqs.extend(self.claims.window.activate_follower(seqs[index], database_time));
             index += 1;
         }
         seqs.sort_unstable();

@@ -81,10 +81,12 @@ impl Recipient for Intake {
     }
 
     /// A redelivery may be what crashed a process, which only a stored row can find out. And while
-    /// the consumer is paused, its probes must be able to reach past the head of the queue.
+    /// the consumer is paused, its probes must be able to reach past the head of the queue. A
+    /// deadline is kept by the database's clock.
     async fn take_directly(&self, (received, ack): (Received, Ack)) -> Option<(Received, Ack)> {
-        let direct =
-            self.direct.as_ref().filter(|_| !received.redelivered && received.unreadable.is_none());
+        let is_plain =
+            !received.redelivered && !received.has_deadline() && received.unreadable.is_none();
+        let direct = self.direct.as_ref().filter(|_| is_plain);
         let Some(direct) = direct else { return Some((received, ack)) };
         let mut permits = self.permits.clone();
         tokio::select! {

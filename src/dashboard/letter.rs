@@ -39,6 +39,7 @@ pub(super) async fn page<DB: Database>(
             dt { "Id" } dd { (name(message.id())) }
             dt { "Destination" } dd { (destination(message.exchange(), Some(message.routing_key()))) }
             dt { "Why" } dd { (why(letter.reason, &letter.detail)) }
+            @if let Some(reference) = message.reference() { dt { "Reference" } dd { (name(reference)) } }
             @if let Some(key) = message.ordering_key() { dt { "Ordering key" } dd { (name(key)) } }
             dt { "Enqueued" } dd { (time(letter.enqueued_at)) " UTC" }
             dt { "Died" } dd { (time(letter.died_at)) " UTC, on attempt " (letter.attempts) }

@@ -73,6 +73,17 @@ pub enum InvalidMessage {
     /// The delay or send time is more than a hundred years away.
     #[error("the delay or send time is more than 100 years away; choose an earlier one")]
     DelayTooLong,
+    /// The deadline is more than a hundred years away.
+    #[error("the deadline is more than 100 years away; choose an earlier one, or none")]
+    DeadlineTooLate,
+    /// Headers or properties that were given as JSON cannot be read.
+    #[error("`{field}` is {why}")]
+    BadJson {
+        /// `headers` or `properties`.
+        field: &'static str,
+        /// What is wrong.
+        why: String,
+    },
     /// AMQP cannot encode the properties.
     #[error(
         "the properties cannot be encoded; remove NUL characters from them, nest headers \

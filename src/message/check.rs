@@ -1,18 +1,20 @@
 //! Refuses what could never be sent, before anything is stored.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use lapin::types::AMQPValue;
 
-use super::{Destination, Message, Schedule, wire};
+use super::{DEADLINE_BYTES, Destination, Message, wire};
 use crate::error::{Error, InvalidMessage};
 use crate::util::text;
 
 /// Keeps every time far inside what milliseconds in an `i64` can hold.
 pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+/// RabbitMQ's default `max_message_size`.
+pub(crate) const DEFAULT_MAX_BODY_SIZE: usize = 16 << 20;
 /// RabbitMQ's own limit: ten years.
-const LONGEST_EXPIRATION_MS: u64 = 315_360_000_000;
+pub(super) const LONGEST_EXPIRATION_MS: u64 = 315_360_000_000;
 
 /// A message that passed every check, with its properties as they will be stored.
 #[derive(Clone)]
@@ -97,20 +99,23 @@ impl Message {
     }
 
     /// Returns the encoded properties of a message that can be sent.
-    fn check(&self, max_body: usize) -> Result<Vec<u8>, InvalidMessage> {
+    pub(super) fn check(&self, max_body: usize) -> Result<Vec<u8>, InvalidMessage> {
         if let Some(flaw) = &self.flaw {
             return Err(InvalidMessage::clone(flaw));
         }
         self.check_names()?;
         identifier("ordering key", self.ordering_key())?;
         identifier("idempotency key", self.idempotency_key())?;
+        identifier("reference", self.reference())?;
         if self.body.len() > max_body {
             return Err(InvalidMessage::BodyTooLarge { size: self.body.len(), limit: max_body });
         }
         self.check_schedule()?;
         // Encoding comes first: it bounds the nesting that `check_headers` walks.
         let encoded = wire::encode(&self.properties)?;
-        let size = encoded.len() + self.ordering_key_header_size();
+        let size = encoded.len()
+            + self.ordering_key_header_size()
+            + self.deadline.map_or(0, |_| DEADLINE_BYTES);
         wire::fit(size, &self.id, wire::DEFAULT_FRAME_MAX)?;
         self.check_headers()?;
         if let Some(expiration) = self.properties.expiration()
@@ -122,11 +127,10 @@ impl Message {
     }
 
     fn check_schedule(&self) -> Result<(), InvalidMessage> {
-        let wait = match self.schedule {
-            None => return Ok(()),
-            Some(Schedule::After(delay)) => delay,
-            Some(Schedule::At(time)) => time.duration_since(SystemTime::now()).unwrap_or_default(),
-        };
+        if self.deadline.is_some_and(|deadline| deadline.wait() > LONGEST_DELAY) {
+            return Err(InvalidMessage::DeadlineTooLate);
+        }
+        let Some(wait) = self.schedule.map(super::Schedule::wait) else { return Ok(()) };
         if self.ordering_key.is_some() {
             Err(InvalidMessage::DelayWithOrderingKey)
         } else if wait > LONGEST_DELAY {

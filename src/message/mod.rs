@@ -1,7 +1,9 @@
 //! A message, as a plain value.
 
 mod check;
+mod deadline;
 mod header;
+pub(crate) mod json;
 pub(crate) mod wire;
 
 use std::fmt;
@@ -12,12 +14,15 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, ShortString};
 use serde::Serialize;
 
-pub(crate) use check::{Checked, LONGEST_DELAY, short_string};
+pub(crate) use check::{Checked, DEFAULT_MAX_BODY_SIZE, LONGEST_DELAY, short_string};
+pub(crate) use deadline::{DEADLINE_BYTES, DEADLINE_HEADER};
 pub use header::HeaderValue;
 pub(crate) use header::{count_of, integer_of, text_of};
 
 use crate::error::InvalidMessage;
 
+pub(crate) const REFERENCE_HEADER: &str = "x-outbox-reference";
+const JSON_CONTENT_TYPE: &str = "application/json";
 const TRANSIENT: u8 = 1;
 const PERSISTENT: u8 = 2;
 
@@ -36,11 +41,21 @@ impl Destination {
     }
 }
 
-/// When a message falls due.
+/// When a message falls due, or expires.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Schedule {
     After(Duration),
     At(SystemTime),
+}
+
+impl Schedule {
+    /// How far off it is, by this machine's clock.
+    fn wait(self) -> Duration {
+        match self {
+            Self::After(delay) => delay,
+            Self::At(time) => time.duration_since(SystemTime::now()).unwrap_or_default(),
+        }
+    }
 }
 
 /// A body, where to send it, and how. Persistent and mandatory unless told otherwise.
@@ -67,6 +82,7 @@ pub struct Message {
     pub(crate) ordering_key: Option<String>,
     pub(crate) idempotency_key: Option<String>,
     pub(crate) schedule: Option<Schedule>,
+    pub(crate) deadline: Option<Schedule>,
     /// A mistake that `properties` cannot even represent, kept until the message is checked.
     pub(crate) flaw: Option<Box<InvalidMessage>>,
 }
@@ -93,6 +109,7 @@ impl Message {
             ordering_key: None,
             idempotency_key: None,
             schedule: None,
+            deadline: None,
             flaw: None,
         }
     }
@@ -106,7 +123,7 @@ impl Message {
         let body =
             serde_json::to_vec(value).map_err(|error| InvalidMessage::Json(error.to_string()))?;
         let mut message = Self::new(exchange, routing_key, body);
-        message.properties = message.properties.with_content_type("application/json".into());
+        message.properties = message.properties.with_content_type(JSON_CONTENT_TYPE.into());
         Ok(message)
     }
 
@@ -139,7 +156,7 @@ impl Message {
     /// merge by name, and `message_id` sets the id. Only a `delivery_mode` of 1 is transient.
     #[must_use]
     pub fn with_properties(self, properties: BasicProperties) -> Self {
-        let mut message = self.with_plain_properties(&properties);
+        let mut message = self.with_plain_properties(&properties, true);
         if let Some(user) = properties.user_id() {
             message.properties = message.properties.with_user_id(user.clone());
         }
@@ -154,7 +171,11 @@ impl Message {
     }
 
     /// Merges in all but the id, the user and the headers.
-    pub(crate) fn with_plain_properties(mut self, properties: &BasicProperties) -> Self {
+    pub(crate) fn with_plain_properties(
+        mut self,
+        properties: &BasicProperties,
+        with_expiration: bool,
+    ) -> Self {
         let mut merged = self.properties;
         macro_rules! merge {
             ($($get:ident $set:ident),*) => {$(
@@ -166,9 +187,12 @@ impl Message {
         merge!(
             content_type with_content_type, content_encoding with_content_encoding,
             priority with_priority, correlation_id with_correlation_id, reply_to with_reply_to,
-            expiration with_expiration, timestamp with_timestamp, kind with_type,
+            timestamp with_timestamp, kind with_type,
             app_id with_app_id, cluster_id with_cluster_id
         );
+        if with_expiration {
+            merge!(expiration with_expiration);
+        }
         if let Some(mode) = *properties.delivery_mode() {
             merged = merged.with_delivery_mode(if mode == TRANSIENT { mode } else { PERSISTENT });
         }
@@ -198,6 +222,14 @@ impl Message {
     pub fn with_send_at(mut self, time: impl Into<SystemTime>) -> Self {
         self.schedule = Some(Schedule::At(time.into()));
         self
+    }
+
+    /// Sets a business reference such as `order-1234`, by which to find and
+    /// [cancel](crate::Outbox::cancel_by_reference) the message. Many messages may share one. It
+    /// travels in the header `x-outbox-reference`.
+    #[must_use]
+    pub fn with_reference(self, reference: impl Into<String>) -> Self {
+        self.with_header(REFERENCE_HEADER, reference.into())
     }
 
     /// A later message with the same key is not stored, even after this one is delivered, for
@@ -280,6 +312,16 @@ impl Message {
     /// The ordering key.
     pub fn ordering_key(&self) -> Option<&str> {
         self.ordering_key.as_deref()
+    }
+
+    /// The business reference.
+    pub fn reference(&self) -> Option<&str> {
+        self.header_text(REFERENCE_HEADER)
+    }
+
+    /// The reference, unless another producer has sent one that no column could hold.
+    pub(crate) fn storable_reference(&self) -> Option<&str> {
+        self.reference().filter(|reference| short_string("reference", reference).is_ok())
     }
 
     /// The delay. One given to a failure handler or a hook, or in a dead letter, has none.

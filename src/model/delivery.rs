@@ -4,6 +4,7 @@
 //! reaches that queue alone. Headers carry the original exchange and routing key.
 
 use std::fmt;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use lapin::BasicProperties;
@@ -13,9 +14,11 @@ use serde::de::DeserializeOwned;
 use crate::error::HandlerError;
 use crate::message::wire::{self, ORDERING_KEY_HEADER};
 use crate::message::{
-    Checked, Destination, HeaderValue, Message, count_of, integer_of, short_string, text_of,
+    Checked, DEADLINE_HEADER, Destination, HeaderValue, Message, REFERENCE_HEADER, count_of,
+    integer_of, short_string, text_of,
 };
 use crate::model::failure::{Failure, History};
+use crate::util::millis;
 
 /// The headers exchange through which a copy reaches its queue with its original routing key.
 pub(crate) const REPLAY_EXCHANGE: &str = "lapin-outbox.replay";
@@ -23,7 +26,6 @@ pub(crate) const REPLAY_EXCHANGE: &str = "lapin-outbox.replay";
 pub(crate) const REPLAY_QUEUE: &str = "x-outbox-queue";
 const EXCHANGE: &str = "x-outbox-exchange";
 const ROUTING_KEY: &str = "x-outbox-routing-key";
-const REFERENCE: &str = "x-outbox-reference";
 /// These two are on retries that schema 1 sent through the broker.
 const ATTEMPTS: &str = "x-outbox-attempts";
 const HISTORY: &str = "x-outbox-history";
@@ -47,6 +49,13 @@ pub(crate) struct Received {
 }
 
 impl Received {
+    pub(crate) fn has_deadline(&self) -> bool {
+        self.properties
+            .headers()
+            .as_ref()
+            .is_some_and(|headers| headers.contains_key(DEADLINE_HEADER))
+    }
+
     /// The queue that this message was meant for, if it came through the replay exchange.
     pub(crate) fn replayed_to(&self) -> Option<&str> {
         let queue = text_of(self.properties.headers().as_ref()?.inner().get(REPLAY_QUEUE)?)?;
@@ -136,6 +145,7 @@ impl Delivery {
         let Ok(properties) = wire::encode(&self.properties) else {
             let mut salvaged = self.copy(to, &[], Vec::new());
             let message = std::sync::Arc::make_mut(&mut salvaged.message);
+            message.deadline = self.expires_at().map(crate::message::Schedule::At);
             if id.is_some() {
                 message.properties = message.wire_properties();
             }
@@ -148,7 +158,14 @@ impl Delivery {
         let message = self.properties.kind().iter().fold(message, |message, kind| {
             message.with_properties(BasicProperties::default().with_type(kind.clone()))
         });
+        let message = self.reference().into_iter().fold(message, Message::with_reference);
+        let message = self.expires_at().into_iter().fold(message, Message::with_expires_at);
         Checked { message: message.into(), properties }
+    }
+
+    /// The deadline that its producer set.
+    fn expires_at(&self) -> Option<SystemTime> {
+        self.header_integer(DEADLINE_HEADER).map(millis::to_time)
     }
 
     /// Where it was first published, as text that a database can hold.
@@ -165,7 +182,7 @@ impl Delivery {
 
     /// The business reference in the header `x-outbox-reference`, if its producer set one.
     pub fn reference(&self) -> Option<&str> {
-        self.header_text(REFERENCE)
+        self.header_text(REFERENCE_HEADER)
     }
 
     /// One header, if it is text.
@@ -260,6 +277,8 @@ impl Delivery {
         for name in dropped.iter().chain(&[DELIVERY_COUNT, "x-acquired-count"]) {
             headers.remove(*name);
         }
+        // A replay clears the deadline, and with it the `expiration` that stood for the time left.
+        let keeps_expiration = headers.remove(DEADLINE_HEADER).is_none();
         let user = self.properties.user_id().as_ref().map(|user| (USER_ID, user.as_str().into()));
         let added = added.into_iter().chain(user).map(|(name, value)| (name.into(), value.0));
         let added: std::collections::BTreeMap<_, _> = added.collect();
@@ -273,8 +292,10 @@ impl Delivery {
             }
             message
         };
-        let whole =
-            with_headers(bare.clone().with_plain_properties(&self.properties), headers.into());
+        let whole = with_headers(
+            bare.clone().with_plain_properties(&self.properties, keeps_expiration),
+            headers.into(),
+        );
         Checked::trusted(whole).unwrap_or_else(|| {
             let json = serde_json::to_string(&self.properties).unwrap_or_default();
             let salvaged = with_headers(bare, added.into()).with_header(UNSENDABLE, json);

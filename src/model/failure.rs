@@ -31,7 +31,7 @@ pub enum Reason {
     HandlerFailed,
     /// Some consumer rejected it, and its queue dead-lettered it.
     Rejected,
-    /// It outlived its TTL in a queue.
+    /// Its deadline passed, or it outlived its TTL in a queue.
     Expired,
     /// A full queue pushed it out.
     Maxlen,
@@ -132,6 +132,10 @@ pub struct Failure {
 /// format, since nothing else tells an archived `unroutable` letter from a relay's.
 pub(crate) const ARCHIVED_FROM: &str = "; archived from ";
 
+/// The detail of a deadline that passed in a consumer. It is part of the stored format, since nothing
+/// else tells that letter from a relay's.
+pub(crate) const EXPIRED_UNHANDLED: &str = "its deadline passed before it was handled";
+
 impl Failure {
     fn was_archived(&self) -> bool {
         self.detail.contains(ARCHIVED_FROM)
@@ -188,8 +192,10 @@ impl History {
     /// Whether the message first failed in a consumer.
     pub(crate) fn began_in_a_consumer(&self) -> bool {
         use Reason::{DeliveryLimit, DuplicateId, HandlerFailed};
-        let is_consumers =
-            |first: &Failure| matches!(first.reason, HandlerFailed | DeliveryLimit | DuplicateId);
+        let is_consumers = |first: &Failure| {
+            matches!(first.reason, HandlerFailed | DeliveryLimit | DuplicateId)
+                || first.detail == EXPIRED_UNHANDLED
+        };
         self.0.first().is_some_and(|first| is_consumers(first) && !first.was_archived())
     }
 

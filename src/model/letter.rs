@@ -71,6 +71,7 @@ pub struct DeadLetterPage {
 #[must_use]
 pub struct Filter {
     pub(crate) id: Option<String>,
+    pub(crate) reference: Option<String>,
     pub(crate) exchange: Option<String>,
     pub(crate) routing_key: Option<String>,
     pub(crate) queue: Option<String>,
@@ -97,6 +98,7 @@ impl Filter {
     pub fn all() -> Self {
         Self {
             id: None,
+            reference: None,
             exchange: None,
             routing_key: None,
             queue: None,
@@ -113,6 +115,11 @@ impl Filter {
     /// Only letters with this message id.
     pub fn id(self, id: impl Into<String>) -> Self {
         Self { id: Some(id.into()), ..self }
+    }
+
+    /// Only letters with this [reference](crate::Message::with_reference).
+    pub fn reference(self, reference: impl Into<String>) -> Self {
+        Self { reference: Some(reference.into()), ..self }
     }
 
     /// Only the letter with this [`sequence`](DeadLetter::sequence) number.

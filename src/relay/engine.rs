@@ -15,7 +15,7 @@ use crate::claims::settler::Spacing;
 use crate::claims::split::Fate;
 use crate::claims::window::{State, Suspicion, Window};
 use crate::claims::{Claims, Demand, Job, JobOutcome, OwnQueries, Settled};
-use crate::message::{Checked, Destination, Message};
+use crate::message::{Checked, DEADLINE_BYTES, Destination, Message};
 use crate::model::delivery::resendable;
 use crate::model::failure::Reason;
 use crate::model::health::{BrokerState, HeldBack};
@@ -88,7 +88,7 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) fn new(config: Arc<RelayConfig>, token: Token, now: Instant) -> Self {
         Self {
-            claims: Claims::new(config.window, config.lease, token),
+            claims: Claims::new(config.window, config.lease, token, None),
             side: SideQueues {
                 held: Held::seeded(token.0 as u64),
                 takes_confirmed: true,
@@ -177,8 +177,11 @@ impl Engine {
 
     /// `is_awaited` says that somebody is waiting on a receipt.
     pub(crate) fn next_job(&mut self, is_awaited: bool, clock: &mut Clock) -> Option<Arc<Job>> {
-        let demand =
-            Demand { takes_work: self.takes_work(), is_urgent: is_awaited || self.stopping };
+        let demand = Demand {
+            takes_work: self.takes_work(),
+            is_stopping: self.stopping,
+            is_urgent: is_awaited || self.stopping,
+        };
         self.claims.next_job(demand, &mut self.side, clock)
     }
 
@@ -212,6 +215,7 @@ impl Engine {
             && self.claims.may_claim(now)
             && message.ordering_key.is_none()
             && message.schedule.is_none()
+            && message.deadline.is_none()
             && room.rows > 0
             && room.bytes > 0
             // Newcomers must not starve the rows that wait in the table.
@@ -276,9 +280,12 @@ impl Engine {
 
     /// Sends a ready message, or settles it unsent, or leaves it waiting to go alone.
     fn try_to_send(&mut self, seq: i64, is_quiet: bool, now: Instant) -> Option<Outgoing> {
+        let State::Ready(suspicion) = self.claims.window.get(seq)?.state else { return None };
+        if self.claims.expire_if_late(seq, now) {
+            return None;
+        }
         let window = &mut self.claims.window;
         let entry = window.get(seq)?;
-        let State::Ready(suspicion) = entry.state else { return None };
         let (mut message, mut properties_size) =
             (entry.row.message.clone(), entry.row.properties_size);
         if let Some(damage) = entry.row.damage.clone() {
@@ -288,6 +295,9 @@ impl Engine {
         if entry.row.history.began_in_a_consumer() {
             let copy = resendable(&message);
             (message, properties_size) = (copy.message, copy.properties.len());
+        }
+        if let Some(copy) = message.announcing_deadline(self.claims.lease.database_time(now)) {
+            (message, properties_size) = (Arc::new(copy), properties_size + DEADLINE_BYTES);
         }
         // A key's run could take longer than a shutdown has, so the rest of it is handed over.
         let is_handed_over = self.stopping && message.ordering_key.is_some();

@@ -202,6 +202,7 @@ impl Table {
                     .collect()
             }
             Query::ClaimAwaitingHook { .. } => unreachable!("no simulated relay has a hook"),
+            Query::ClaimExpired { .. } => unreachable!("no simulated message has a deadline"),
         };
         let claim = |seq| {
             let row = self.rows.get_mut(&seq).unwrap();
@@ -273,6 +274,7 @@ impl Table {
                 Write::Hold => row.place = Place::Held,
                 Write::Release => {}
                 Write::RetryHook(_) => unreachable!("no simulated relay has a hook"),
+                Query::ClaimExpired { .. } => unreachable!("no simulated message has a deadline"),
             }
         }
         unsettled

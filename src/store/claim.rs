@@ -10,7 +10,7 @@ use crate::message::Destination;
 use crate::tuning::PROBED_DESTINATIONS;
 
 pub(super) const ROUTINES: &[&Routine] =
-    &[&PEEK, &CLAIM_OLDEST, &CLAIM_NEWEST, &LIST_HELD, &CLAIM_HELD];
+    &[&PEEK, &CLAIM_OLDEST, &CLAIM_NEWEST, &LIST_HELD, &CLAIM_HELD, &CLAIM_EXPIRED];
 
 /// `$8` is 1 in a full scan.
 const PEEK: Routine = Routine {
@@ -111,6 +111,19 @@ const CLAIM_HELD: Routine = Routine {
     ],
 };
 
+const CLAIM_EXPIRED: Routine = Routine {
+    name: "claim_expired",
+    parameters: "bigint, bigint, bigint, bigint",
+    returns: Returns::Claimed,
+    impatient: false,
+    sql: &[
+        WITHIN_BYTES[0],
+        "SELECT ctid AS address, {size} AS size FROM outbox_messages
+         WHERE lane = $4 AND expires_at <= {now} AND {claimable} ORDER BY expires_at",
+        WITHIN_BYTES[1],
+    ],
+};
+
 impl<DB: Database> Store<DB> {
     /// Answers one step in the search for work in `lane`. What it claims, it claims for `token`.
     pub(crate) async fn answer(
@@ -131,6 +144,9 @@ impl<DB: Database> Store<DB> {
                     self.claim_due(&CLAIM_OLDEST, lane, Range::Timed, start, budget, token).await?,
                 )
             }
+            &Query::ClaimExpired { budget } => Answer::Expired(
+                self.claim_within(&CLAIM_EXPIRED, budget, token, &[Param::Int(lane.0)]).await?,
+            ),
             Query::ListHeld { from } => Answer::Held(self.list_held(from).await?),
             Query::ClaimHeld { destinations, each, budget } => {
                 let pairs: Vec<_> =

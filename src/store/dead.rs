@@ -5,12 +5,13 @@ use std::fmt::Write;
 use futures_util::FutureExt;
 
 use super::backend::{Access, Param};
+use super::cancel::REMEMBER_WITHDRAWN;
 use super::job::{Claimed, Token};
 use super::row::Row;
 use super::session::Session;
 use super::{Database, Store, fitting};
 use crate::error::Error;
-use crate::message::{Destination, wire};
+use crate::message::{Destination, json, wire};
 use crate::model::failure::Reason;
 use crate::model::letter::{DeadLetter, DeadLetterPage, Discarded, Filter};
 use crate::util::millis;
@@ -47,11 +48,11 @@ pub(crate) struct Snapshot {
 /// consumer's letter goes straight back to its consumer, unless it is given another destination.
 const REPLAY: &str = "
     INSERT INTO outbox_messages (seq, token, lease_until, enqueued_at, due_at, mandatory, id, lane,
-        exchange, routing_key, ordering_key, idempotency_key, history, properties, body, is_replay)
+        exchange, routing_key, ordering_key, idempotency_key, history, properties, body, is_replay, reference)
     SELECT seq, $2, {now}, enqueued_at, {now}, mandatory, id, CASE WHEN $3 + $5 = 0 THEN lane ELSE 0 END,
         CASE WHEN $3 = 1 THEN $4 WHEN $5 = 0 AND lane > 0 THEN origin_exchange ELSE exchange END,
         CASE WHEN $5 = 1 THEN $6 WHEN $3 = 0 AND lane > 0 THEN origin_routing_key ELSE routing_key END,
-        ordering_key, idempotency_key, history, properties, body, 1
+        ordering_key, idempotency_key, history, properties, body, 1, reference
     FROM outbox_dead_letters WHERE seq = ANY($1)";
 
 /// These messages will never be handled from here, so their ids are free to arrive again. The id of
@@ -61,6 +62,12 @@ const FORGET_IDS: &str = "
         SELECT (SELECT ctid FROM outbox_inbox
                 WHERE consumer = (SELECT name FROM outbox_consumers WHERE id = letter.lane) AND id = letter.id)
         FROM outbox_dead_letters AS letter WHERE seq = ANY($1) AND lane + 0 > 0 AND reason <> 'duplicate_id'))";
+
+/// So that a receipt does not take a letter's absence for a confirm.
+const RECORD_PURGE: &str = "
+    INSERT INTO outbox_withdrawn (seq, expires_at)
+    SELECT value, {now} + $2 FROM unnest($1) AS given (value) WHERE true
+    ON CONFLICT (seq) DO NOTHING";
 
 const DELETE: &str = "DELETE FROM outbox_dead_letters WHERE seq = ANY($1)";
 
@@ -81,6 +88,7 @@ impl<'a> Matching<'a> {
             ("seq > ?", Some(filter.after).filter(|after| *after > 0).map(Param::Int)),
             ("seq <= ?", Some(filter.through).filter(|last| *last < i64::MAX).map(Param::Int)),
             ("id = ?", text(&filter.id)),
+            ("reference = ?", text(&filter.reference)),
             ("#exchange = ?", text(&filter.exchange)),
             ("#routing_key = ?", text(&filter.routing_key)),
             ("exchange = '' AND routing_key = ?", text(&filter.queue)),
@@ -175,7 +183,7 @@ impl<DB: Database> Store<DB> {
 
     async fn letters(&self, seqs: &[i64]) -> Result<Vec<DeadLetter>, Error> {
         let sql = "SELECT seq, died_at, attempts, NULL, NULL, mandatory, id, exchange, routing_key,
-                          ordering_key, history, properties, body,
+                          ordering_key, history, properties, body, NULL,
                           reason, detail, enqueued_at, discarded_at, origin_exchange, origin_routing_key
                    FROM outbox_dead_letters WHERE seq = ANY($1) ORDER BY seq";
         self.read(Access::IndexedRead, sql, &[Param::Ints(seqs)])
@@ -265,7 +273,9 @@ impl<DB: Database> Session<'_, '_, DB> {
             }
             Action::Purge => {
                 self.execute(FORGET_IDS, &[locked]).await?;
-                self.withdraw(DELETE, &seqs).await?;
+                self.execute(RECORD_PURGE, &[locked, Param::Int(millis::of(REMEMBER_WITHDRAWN))])
+                    .await?;
+                self.execute(DELETE, &[locked]).await?;
             }
         }
         self.wake_keys_of(taken).await?;
@@ -282,19 +292,20 @@ impl<DB: Database> Row<DB> {
     fn letter(&self) -> Result<DeadLetter, Error> {
         let Claimed { position, message, attempts, history, damage, .. } = self.claimed()?;
         let properties = self.bytes(11)?.unwrap_or_default();
-        let unreadable = damage.is_some() && wire::decode(properties).is_none();
-        let origin = self.maybe_text(17)?.zip(self.maybe_text(18)?);
+        let unreadable = damage.is_some()
+            && (json::is_from_sql(properties) || wire::decode(properties).is_none());
+        let origin = self.maybe_text(18)?.zip(self.maybe_text(19)?);
         Ok(DeadLetter {
             sequence: position.seq,
             message: std::sync::Arc::unwrap_or_clone(message),
             published_to: origin.map(|(exchange, key)| Destination::new(exchange, key)),
-            reason: self.reason(13)?,
-            detail: self.text(14)?,
+            reason: self.reason(14)?,
+            detail: self.text(15)?,
             attempts,
             history: history.0,
-            enqueued_at: millis::to_time(self.int(15)?),
+            enqueued_at: millis::to_time(self.int(16)?),
             died_at: millis::to_time(self.int(1)?),
-            discarded_at: self.maybe_int(16)?.map(millis::to_time),
+            discarded_at: self.maybe_int(17)?.map(millis::to_time),
             unreadable_properties: unreadable.then(|| properties.to_vec()),
         })
     }

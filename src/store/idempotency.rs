@@ -21,13 +21,8 @@ const TAKE: &str = "
 
 /// Starts the period again. A condition follows.
 const RENEW: &str = "
-    UPDATE outbox_idempotency_keys AS k SET expires_at = {now} + expires_at - stored_at, stored_at = {now}
+    UPDATE outbox_idempotency_keys SET expires_at = {now} + expires_at - stored_at, stored_at = {now}
     WHERE ";
-
-/// Whether the message of the key `k` is unsent, or is a dead letter that may yet be replayed.
-const IS_WAITING: &str = "
-    ((SELECT seq FROM outbox_messages WHERE seq = k.seq) IS NOT NULL
-     OR (SELECT discarded_at IS NULL FROM outbox_dead_letters WHERE seq = k.seq) IS TRUE)";
 
 /// A key's message: its id, its row, and how long ago it was last seen.
 type Holder = (String, i64, Duration);
@@ -87,8 +82,8 @@ impl<DB: Database> Session<'_, '_, DB> {
             }
             let keys: Vec<_> = wanted.keys().map(ToString::to_string).collect();
             let sql = format!(
-                "SELECT name, id, seq, {{now}} - stored_at, expires_at <= {{now}} AND NOT {IS_WAITING}
-                 FROM outbox_idempotency_keys AS k WHERE name = ANY($1)"
+                "SELECT name, id, seq, {{now}} - stored_at, expires_at <= {{now}} AND NOT {{is_waiting}}
+                 FROM outbox_idempotency_keys WHERE name = ANY($1)"
             );
             let mut expired = Vec::new();
             for row in self.fetch(Sql::Fresh(&sql), &[Param::Texts(&keys)]).await? {
@@ -113,10 +108,8 @@ impl<DB: Database> Session<'_, '_, DB> {
         }
         let expired = "name = ANY($1) AND expires_at <= {now}";
         for sql in [
-            format!(
-                "DELETE FROM outbox_idempotency_keys AS k WHERE {expired} AND NOT {IS_WAITING}"
-            ),
-            format!("{RENEW} {expired} AND {IS_WAITING}"),
+            format!("DELETE FROM outbox_idempotency_keys WHERE {expired} AND NOT {{is_waiting}}"),
+            format!("{RENEW} {expired} AND {{is_waiting}}"),
         ] {
             self.execute(Sql::Fresh(&sql), &[Param::Texts(keys)]).await?;
         }

@@ -21,24 +21,26 @@ use crate::util::millis;
 
 const INSERT_ROWS: &str = "
     INSERT INTO outbox_messages (token, lease_until, enqueued_at, mandatory, lane, due_at, first_due_at,
-        place, attempts, history, id, exchange, routing_key, ordering_key, properties, body)
+        place, attempts, history, id, exchange, routing_key, ordering_key, properties, body, reference, expires_at)
     SELECT $3, (SELECT {now}), (SELECT {now}), true, $4,
         (SELECT {now}) + coalesce(CAST(value ->> 0 AS BIGINT), 0),
         CASE WHEN value ->> 0 IS NOT NULL THEN (SELECT {now}) END,
         CASE WHEN value ->> 0 IS NULL THEN {in_line} ELSE {retrying} END,
         CAST(value ->> 1 AS BIGINT), value ->> 2, value ->> 3, value ->> 4, value ->> 5, value ->> 6,
         substr($2, CAST(value ->> 7 AS INTEGER), CAST(value ->> 8 AS INTEGER)),
-        substr($2, CAST(value ->> 9 AS INTEGER), CAST(value ->> 10 AS INTEGER))
+        substr($2, CAST(value ->> 9 AS INTEGER), CAST(value ->> 10 AS INTEGER)),
+        value ->> 11, CAST(value ->> 12 AS BIGINT)
     FROM jsonb_array_elements(CAST($1 AS jsonb)) AS r";
 
 const INSERT_LETTERS: &str = "
     INSERT INTO outbox_dead_letters (enqueued_at, died_at, mandatory, seq, lane, attempts, id, exchange,
-        routing_key, origin_exchange, origin_routing_key, ordering_key, reason, detail, history, properties, body)
+        routing_key, origin_exchange, origin_routing_key, ordering_key, reason, detail, history, properties, body,
+        reference)
     SELECT (SELECT {now}), (SELECT {now}), true, CAST(value ->> 0 AS BIGINT), CAST(value ->> 1 AS BIGINT),
         CAST(value ->> 2 AS BIGINT), value ->> 3, value ->> 4, value ->> 5, value ->> 6, value ->> 7,
         value ->> 8, value ->> 9, value ->> 10, value ->> 11,
-        substr($2, CAST(value ->> 12 AS INTEGER), CAST(value ->> 13 AS INTEGER)),
-        substr($2, CAST(value ->> 14 AS INTEGER), CAST(value ->> 15 AS INTEGER))
+        substr($2, CAST(value -> 12 ->> 0 AS INTEGER), CAST(value -> 12 ->> 1 AS INTEGER)),
+        substr($2, CAST(value -> 13 ->> 0 AS INTEGER), CAST(value -> 13 ->> 1 AS INTEGER)), value ->> 14
     FROM jsonb_array_elements(CAST($1 AS jsonb)) AS r";
 
 /// Waits for another transaction that is recording the same id.
@@ -259,6 +261,8 @@ impl<DB: Database> Session<'_, '_, DB> {
                     properties.1,
                     body.0,
                     body.1,
+                    message.storable_reference(),
+                    message.expires_at().map(millis::since_epoch),
                 ));
             }
         }
@@ -297,10 +301,9 @@ impl<DB: Database> Session<'_, '_, DB> {
                     last.map(|last| last.reason),
                     last.map(|last| &last.detail),
                     history.encode(),
-                    properties.0,
-                    properties.1,
-                    body.0,
-                    body.1,
+                    properties,
+                    body,
+                    message.storable_reference(),
                 ));
             }
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::error::Error;
 use crate::message::{Destination, Message};
-use crate::model::failure::{Failure, History};
+use crate::model::failure::{Failure, History, Reason};
 use crate::model::settings::Settings;
 use crate::tuning::{CERTAINLY_DEAD, HEARTBEAT, HEARTBEATS_PER_LEASE};
 
@@ -89,6 +89,8 @@ pub(crate) enum Query {
     ClaimHeld { destinations: Vec<Destination>, each: usize, budget: Budget },
     /// Claims confirmed rows that wait for the hook.
     ClaimAwaitingHook { budget: Budget },
+    /// Claims rows that are past their deadlines, wherever they wait.
+    ClaimExpired { budget: Budget },
 }
 
 impl Query {
@@ -98,6 +100,7 @@ impl Query {
             Self::Claim { budget, .. }
             | Self::ClaimRuns { budget, .. }
             | Self::ClaimHeld { budget, .. }
+            | Self::ClaimExpired { budget }
             | Self::ClaimAwaitingHook { budget } => Some(*budget),
             _ => None,
         }
@@ -121,6 +124,7 @@ pub(crate) enum Answer {
         unfinished: Vec<String>,
     },
     Held(Vec<Destination>),
+    Expired(Vec<Claimed>),
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -222,6 +226,10 @@ impl Write {
         matches!(self, Self::Confirmed | Self::Delete)
     }
 
+    pub(crate) fn is_expiry(&self) -> bool {
+        matches!(self.failure(), Some((failure, None)) if failure.reason == Reason::Expired)
+    }
+
     /// The failure that it records, and the wait before the retry if there is one.
     pub(crate) fn failure(&self) -> Option<(&Failure, Option<Duration>)> {
         match self {
@@ -304,5 +312,7 @@ pub(crate) struct Pulse {
     pub(crate) peers: i64,
     /// Whether another worker has the same lane.
     pub(crate) has_replicas: bool,
+    /// Whether a row of the worker's lane is past its deadline.
+    pub(crate) has_expired: bool,
     pub(crate) settings: Settings,
 }

@@ -4,6 +4,8 @@
 //! key is matched with `BETWEEN k AND k ORDER BY ordering_key, seq`, which only an index on both
 //! can serve. With `=`, Postgres may walk the primary key instead.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 
 use super::backend::{Access, Param};
@@ -56,7 +58,7 @@ const OBSTACLES: &str = "
     WITH wanted AS MATERIALIZED (
         SELECT given.value AS name,
             (SELECT seq FROM outbox_dead_letters
-             WHERE lane = $2 AND ordering_key IS NOT NULL AND discarded_at IS NULL
+             WHERE lane = $2 AND {parks}
                AND ordering_key BETWEEN given.value AND given.value
              ORDER BY ordering_key, seq LIMIT 1) AS letter,
             (SELECT seq FROM outbox_messages
@@ -270,7 +272,7 @@ impl<DB: Database> Session<'_, '_, DB> {
     /// Puts the first rows of each key back in line, and returns the keys that had any. Whoever works
     /// those off wakes the next. Waking too early is harmless, since a row in line still waits for
     /// every earlier row.
-    pub(super) async fn wake(&mut self, lane: Lane, keys: &[String]) -> Result<Vec<String>, Error> {
+    async fn wake(&mut self, lane: Lane, keys: &[String]) -> Result<Vec<String>, Error> {
         if keys.is_empty() {
             return Ok(Vec::new());
         }
@@ -279,6 +281,20 @@ impl<DB: Database> Session<'_, '_, DB> {
         woken.sort_unstable();
         woken.dedup();
         Ok(woken)
+    }
+
+    /// Wakes what waited behind these rows, whose first columns are `lane` and `ordering_key`.
+    pub(super) async fn wake_keys_of(&mut self, rows: &[Row<DB>]) -> Result<(), Error> {
+        let mut by_lane = BTreeMap::<Lane, Vec<String>>::new();
+        for row in rows {
+            if let Some(key) = row.maybe_text(1)? {
+                by_lane.entry(Lane(row.int(0)?)).or_default().push(key);
+            }
+        }
+        for (lane, keys) in by_lane {
+            self.wake(lane, &keys).await?;
+        }
+        Ok(())
     }
 
     /// Moves rows of stuck keys out of line. Returns the keys that may have more to move.

@@ -5,7 +5,7 @@
 
 mod backend;
 pub(crate) mod callback;
-mod cancel;
+pub(crate) mod cancel;
 mod claim;
 pub(crate) mod dead;
 mod idempotency;

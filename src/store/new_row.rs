@@ -38,6 +38,15 @@ impl NewRow {
         }
     }
 
+    /// The deadline is this long after the insert, or else at [`expires_at`](Self::expires_at).
+    pub(super) fn expires_in(&self) -> Option<i64> {
+        self.message().expires_in().map(millis::of)
+    }
+
+    pub(super) fn expires_at(&self) -> Option<i64> {
+        self.message().expires_at().map(millis::since_epoch)
+    }
+
     pub(super) fn send_at(&self) -> i64 {
         self.message().send_at().map_or(0, millis::since_epoch)
     }

@@ -38,30 +38,34 @@ const CLAIM: &str = "
         crashes = CASE WHEN token > 0 THEN coalesce(crashes, 0) ELSE crashes END
     WHERE ctid = ANY(ARRAY({selection}))
     RETURNING seq, due_at, nullif(attempts, 0), nullif(hook_attempts, 0), crashes, mandatory, id,
-              nullif(exchange, ''), routing_key, ordering_key, history, properties, body";
+              nullif(exchange, ''), routing_key, ordering_key, history, properties, body, expires_at";
 const CLAIMED_TYPES: &[&str] = &[
     "bigint", "bigint", "bigint", "bigint", "bigint", "boolean", "text", "text", "text", "text",
-    "text", "bytea", "bytea",
+    "text", "bytea", "bytea", "bigint",
 ];
 
 /// One row, the common case in a caller's transaction, is cheaper without arrays.
 const INSERT_ONE: &str = "
     INSERT INTO outbox_messages (token, lease_until, enqueued_at, due_at, mandatory, id, exchange,
-                                 routing_key, ordering_key, idempotency_key, properties, body)
-    VALUES ($1, {now}, {now}, greatest({now} + $2, $3), $4, $5, $6, $7, $8, $9, $10, $11)
+                                 routing_key, ordering_key, idempotency_key, properties, body,
+                                 reference, expires_at)
+    VALUES ($1, {now}, {now}, greatest({now} + $2, $3), $4, $5, $6, $7, $8, $9, $10, $11,
+            $12, greatest({now} + $13, $14))
     RETURNING seq";
 
 const INSERT_MANY: &str = "
     INSERT INTO outbox_messages (token, lease_until, enqueued_at, due_at, mandatory, id, exchange,
-                                 routing_key, ordering_key, idempotency_key, properties, body)
+                                 routing_key, ordering_key, idempotency_key, properties, body,
+                                 reference, expires_at)
     SELECT unnest($1), (SELECT {now}), (SELECT {now}), greatest((SELECT {now}) + unnest($2), unnest($3)),
-           unnest($4), unnest($5), unnest($6), unnest($7), unnest($8), unnest($9), unnest($10), unnest($11)
+           unnest($4), unnest($5), unnest($6), unnest($7), unnest($8), unnest($9), unnest($10), unnest($11),
+           unnest($12), greatest((SELECT {now}) + unnest($13), unnest($14))
     RETURNING seq";
 
 const INSERT: Routine = Routine {
     name: "insert",
     parameters: "bigint[], bigint[], bigint[], boolean[], text[], text[], text[], text[], text[], \
-                 bytea[], bytea[]",
+                 bytea[], bytea[], text[], bigint[], bigint[]",
     returns: Returns::Rows(&["bigint"]),
     impatient: false,
     sql: &[INSERT_MANY],
@@ -277,7 +281,7 @@ END $$;
             row.token(token), row.delay(), row.send_at(), row.message().mandatory,
             row.message().id(), row.message().exchange(), row.message().routing_key(),
             row.message().ordering_key(), row.message().idempotency_key(), row.properties(),
-            row.message().body()
+            row.message().body(), row.message().reference(), row.expires_in(), row.expires_at()
         );
         Box::pin(async {
             Self::fetch(conn, query).await?.iter().map(|row| sqlx::Row::try_get(row, 0)).collect()

@@ -7,8 +7,9 @@ use bytes::Bytes;
 use super::backend::Backend;
 use super::job::{Claimed, Position};
 use crate::error::Error;
-use crate::message::{Destination, Message, wire};
+use crate::message::{Destination, Message, json, wire};
 use crate::model::failure::History;
+use crate::util::millis;
 
 /// Reads leniently, so that a damaged row reaches the dead-letter table instead of failing every
 /// batch that it is in.
@@ -43,7 +44,7 @@ impl<DB: Backend> Row<DB> {
         Ok(self.maybe_text(column)?.unwrap_or_default())
     }
 
-    /// Reads a row that begins with the fields of [`Header`], then `properties` and `body`.
+    /// Reads a row that begins with the fields of [`Header`], with `properties` and `body` before the last.
     pub(super) fn claimed(&self) -> Result<Claimed, Error> {
         let header = Header {
             seq: self.int(0)?,
@@ -57,6 +58,7 @@ impl<DB: Backend> Row<DB> {
             routing_key: self.text(8)?,
             ordering_key: self.maybe_text(9)?,
             history: self.maybe_text(10)?,
+            expires_at: self.maybe_int(13)?,
         };
         Ok(header.with(self.bytes(11)?.unwrap_or_default(), self.bytes(12)?.unwrap_or_default()))
     }
@@ -76,6 +78,7 @@ pub(super) struct Header {
     routing_key: String,
     ordering_key: Option<String>,
     history: Option<String>,
+    expires_at: Option<i64>,
 }
 
 impl Header {
@@ -83,15 +86,30 @@ impl Header {
         let destination = Destination { exchange: self.exchange, routing_key: self.routing_key };
         let mut message = Message::from_parts(self.id, destination, Bytes::copy_from_slice(body));
         (message.ordering_key, message.mandatory) = (self.ordering_key, self.mandatory != 0);
-        let readable = wire::decode(properties).map(|decoded| message.properties = decoded);
-        let damage = match message.check_names() {
-            Err(flaw) => Some(format!("the stored row is damaged: {flaw}")),
-            Ok(()) => readable.is_none().then(|| "the stored properties are unreadable".into()),
-        };
+        let mut message = self
+            .expires_at
+            .map(millis::to_time)
+            .into_iter()
+            .fold(message, Message::with_expires_at);
+        let (mut properties_size, mut damage) = (properties.len(), None);
+        if json::is_from_sql(properties) {
+            match message.clone().with_properties_from_sql(properties) {
+                Ok(whole) => (message, properties_size) = whole,
+                Err(flaw) => damage = Some(flaw.to_string()),
+            }
+        } else {
+            match wire::decode(properties) {
+                Some(decoded) => message.properties = decoded,
+                None => damage = Some("the stored properties are unreadable".to_owned()),
+            }
+        }
+        if let Err(flaw) = message.check_names() {
+            damage = Some(format!("the stored row is damaged: {flaw}"));
+        }
         Claimed {
             position: Position { due: self.due_at, seq: self.seq },
             message: Arc::new(message),
-            properties_size: properties.len(),
+            properties_size,
             attempts: self.attempts.try_into().unwrap_or(0),
             hook_attempts: self.hook_attempts.try_into().unwrap_or(0),
             crashes: self.crashes.map(|crashes| crashes.try_into().unwrap_or(0)),

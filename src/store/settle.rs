@@ -69,11 +69,11 @@ const AWAIT_HOOK: &str = "
 const BURY: &str = "
     INSERT INTO outbox_dead_letters (seq, enqueued_at, died_at, attempts, mandatory, id, exchange,
         routing_key, ordering_key, reason, detail, history, properties, body, lane, idempotency_key,
-        origin_exchange, origin_routing_key)
+        origin_exchange, origin_routing_key, reference)
     SELECT m.seq, m.enqueued_at, {now}, CAST(value ->> 1 AS BIGINT), m.mandatory, m.id,
         value ->> 2, value ->> 3, m.ordering_key, value ->> 4, value ->> 5, value ->> 6,
         m.properties, m.body, m.lane, m.idempotency_key,
-        CASE WHEN m.lane > 0 THEN m.exchange END, CASE WHEN m.lane > 0 THEN m.routing_key END
+        CASE WHEN m.lane > 0 THEN m.exchange END, CASE WHEN m.lane > 0 THEN m.routing_key END, m.reference
     FROM (SELECT value, CAST(value ->> 0 AS BIGINT) AS seq
           FROM jsonb_array_elements(CAST($1 AS jsonb)) AS r) AS wanted
     CROSS JOIN outbox_messages AS m WHERE m.seq BETWEEN wanted.seq AND wanted.seq AND m.token <> $2";
@@ -83,8 +83,9 @@ const RELEASE: &str = "UPDATE outbox_messages SET token = $2 WHERE seq = ANY($1)
 
 const KEEP_SENT: &str = "
     INSERT INTO outbox_sent (seq, enqueued_at, sent_at, mandatory, id, exchange, routing_key,
-                             ordering_key, properties, body)
-    SELECT seq, enqueued_at, {now}, mandatory, id, exchange, routing_key, ordering_key, properties, body
+                             ordering_key, properties, body, reference)
+    SELECT seq, enqueued_at, {now}, mandatory, id, exchange, routing_key, ordering_key, properties, body,
+        reference
     FROM outbox_messages
     WHERE seq = ANY($1) AND lane <= 0 AND EXISTS (SELECT 1 FROM outbox_settings WHERE name = 'keep-sent')
     ON CONFLICT (seq) DO NOTHING";

@@ -29,7 +29,26 @@ const FRAGMENTS: &[(&str, &str)] = &[
         "(token < 0 OR token <> $1 AND token NOT IN (SELECT token FROM outbox_workers)
                        AND lease_until NOT BETWEEN {now} AND {now} + 60000)",
     ),
+    // Whether a dead letter parks its ordering key: the condition of `outbox_dead_letters_parking`.
+    ("{parks}", "ordering_key IS NOT NULL AND discarded_at IS NULL AND reason <> 'expired'"),
+    // The body of the trigger of `outbox_cancel`, and its parts.
+    ("{cancel}", include_str!("../../migrations/0002_cancel.sql")),
+    (
+        "{withdraw}",
+        "INSERT INTO outbox_withdrawn (seq, expires_at)
+    SELECT seq, {now} + 90000000 FROM outbox_messages WHERE {named} AND lane + 0 <= 0 FOR UPDATE
+    ON CONFLICT (seq) DO NOTHING",
+    ),
+    ("{named}", "(id = NEW.id OR reference = NEW.reference)"),
+    // Whether the message of the idempotency key with this `seq` is unsent, or is a dead letter that
+    // may yet be replayed.
+    (
+        "{is_waiting}",
+        "((SELECT 1 FROM outbox_messages WHERE seq = outbox_idempotency_keys.seq) IS NOT NULL
+        OR (SELECT discarded_at IS NULL FROM outbox_dead_letters WHERE seq = outbox_idempotency_keys.seq) IS TRUE)",
+    ),
     ("{size}", "length(body) + length(properties)"),
+    ("{never_claimed}", "-1000000000000000000"),
     // The values of `place`.
     ("{in_line}", "0"),
     ("{retrying}", "1"),
@@ -85,6 +104,13 @@ pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
     Err(ConfigError::BadName(crate::util::text::cut(name, 64).to_owned()))
 }
 
+pub(crate) fn check_schema_name(schema: &str) -> Result<(), ConfigError> {
+    /// Postgres cuts longer names short.
+    const LONGEST: usize = 63;
+    let is_name = (1..=LONGEST).contains(&schema.len()) && !schema.contains('\0');
+    ConfigError::unless(is_name, "schema", "1 to 63 bytes, with no NUL")
+}
+
 /// Any text, as an SQL identifier.
 pub(super) fn quoted(identifier: &str) -> String {
     format!("\"{}\"", identifier.replace('"', "\"\""))
@@ -92,7 +118,7 @@ pub(super) fn quoted(identifier: &str) -> String {
 
 impl Statements {
     /// `name` must have passed [`check_name`].
-    pub(super) fn new(schema: Option<&str>, name: &str, dialect: Dialect) -> Self {
+    pub(crate) fn new(schema: Option<&str>, name: &str, dialect: Dialect) -> Self {
         let schema = schema.map(|schema| quoted(schema) + ".").unwrap_or_default();
         Self { prefix: format!("{schema}{name}_"), dialect, built: RwLock::default() }
     }
@@ -112,7 +138,7 @@ impl Statements {
     }
 
     /// `template` must hold no text from outside: values are always bound.
-    pub(super) fn build(&self, template: impl Into<String>) -> SqlStr {
+    pub(crate) fn build(&self, template: impl Into<String>) -> SqlStr {
         let fill = |sql: String, (name, text): &(&str, &str)| sql.replace(name, text);
         let sql = (self.dialect)(FRAGMENTS.iter().fold(template.into(), fill));
         AssertSqlSafe(Arc::<str>::from(sql.replace("outbox_", &self.prefix))).into_sql_str()
@@ -131,12 +157,18 @@ mod tests {
     }
 
     #[test]
-    fn the_range_is_spelt_as_in_its_index() {
+    fn the_token_of_a_row_from_sql_is_that_of_any_new_row() {
+        let built = Statements::new(None, DEFAULT_NAME, |sql| sql).build("{never_claimed}");
+        assert_eq!(built.as_str(), super::super::job::Token::NEVER_CLAIMED.0.to_string());
+    }
+
+    #[test]
+    fn fragments_are_spelt_as_in_their_indexes() {
         for migration in [
             include_str!("../../migrations/postgres/0002_shared_state.sql"),
             include_str!("../../migrations/sqlite/0002_shared_state.sql"),
         ] {
-            assert!(migration.contains(FRAGMENTS[0].1));
+            assert!(migration.contains(FRAGMENTS[0].1) && migration.contains(FRAGMENTS[2].1));
         }
     }
 }

@@ -20,7 +20,8 @@ use crate::tuning::{DATABASE_BACKOFF, SERVER_DEADLINE};
 
 /// How SQLite spells what the statements say in the words of Postgres. `$N` is any parameter.
 const IDIOMS: &[(&str, &str)] = &[
-    ("{now}", "(SELECT CAST(round(unixepoch('subsec') * 1000) AS INTEGER))"),
+    // Triggers use this too, so it must work in other programs' older SQLite. The day is 1970's first.
+    ("{now}", "(SELECT CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER))"),
     ("= ANY($N)", "IN (SELECT value FROM json_each($N))"),
     ("= ANY(ARRAY(", "IN (("),
     ("unnest($N) AS given (value)", "json_each($N) AS given"),
@@ -34,10 +35,12 @@ const IDIOMS: &[(&str, &str)] = &[
 
 const INSERT: &str = "
     INSERT INTO outbox_messages (token, lease_until, enqueued_at, due_at, mandatory, id, exchange,
-                                 routing_key, ordering_key, idempotency_key, properties, body)
+                                 routing_key, ordering_key, idempotency_key, properties, body,
+                                 reference, expires_at)
     SELECT value ->> 0, {now}, {now}, max({now} + (value ->> 1), value ->> 2), value ->> 3,
            value ->> 4, value ->> 5, value ->> 6, value ->> 7, value ->> 8,
-           substr($2, value ->> 9, value ->> 10), substr($2, value ->> 11, value ->> 12)
+           substr($2, value ->> 9, value ->> 10), substr($2, value ->> 11, value ->> 12),
+           value ->> 13, coalesce({now} + (value ->> 14), value ->> 15)
     FROM json_each($1)";
 
 /// Returns a batch as one JSON array and one blob, because sqlx spends several times longer on
@@ -49,7 +52,8 @@ const CLAIM: &str = "
                           CAST(hook_attempts AS INTEGER),
                           CAST(CASE WHEN token > 0 THEN coalesce(crashes, 0) ELSE crashes END AS INTEGER),
                           mandatory <> 0, CAST(id AS TEXT), CAST(exchange AS TEXT),
-                          CAST(routing_key AS TEXT), CAST(ordering_key AS TEXT), CAST(history AS TEXT)),
+                          CAST(routing_key AS TEXT), CAST(ordering_key AS TEXT), CAST(history AS TEXT),
+                          CAST(expires_at AS INTEGER)),
                octet_length(properties), octet_length(body))),
            CAST(group_concat(properties || body, '') AS BLOB)
     FROM outbox_messages WHERE seq IN ({selection})";
@@ -217,6 +221,9 @@ impl Backend for Sqlite {
                 properties.1,
                 body.0,
                 body.1,
+                message.reference(),
+                row.expires_in(),
+                row.expires_at(),
             )
         });
         let records = json(&records.collect::<Vec<_>>());

@@ -28,7 +28,7 @@ pub(crate) enum Whereabouts {
 const STATS: &str = "
     WITH parking AS MATERIALIZED (
         SELECT DISTINCT lane, ordering_key FROM outbox_dead_letters
-        WHERE ordering_key IS NOT NULL AND discarded_at IS NULL),
+        WHERE {parks}),
     received AS MATERIALIZED (
         SELECT count(*) AS n, min(due_at) AS due FROM outbox_messages WHERE place <= 1 AND lane > 0
         UNION ALL SELECT count(*), min(due_at) FROM outbox_messages

@@ -40,7 +40,7 @@ const PARKED: &str = "
               WHERE m.lane = d.lane AND m.ordering_key = d.ordering_key AND m.place > 0),
            d.seq, d.id, d.reason, d.detail
     FROM (SELECT min(seq) AS seq FROM outbox_dead_letters
-          WHERE ordering_key IS NOT NULL AND discarded_at IS NULL
+          WHERE {parks}
           GROUP BY lane, ordering_key ORDER BY lane, ordering_key LIMIT 1000) AS parking
     JOIN outbox_dead_letters AS d ON d.seq = parking.seq ORDER BY 2 DESC, 3 LIMIT 20";
 

@@ -14,7 +14,7 @@ pub(super) const ROUTINES: &[&Routine] = &[&HEARTBEAT];
 const HEARTBEAT: Routine = Routine {
     name: "heartbeat",
     parameters: "bigint, bigint, bigint",
-    returns: Returns::Rows(&["text", "text", "text", "bigint", "bigint", "bigint", "bigint"]),
+    returns: Returns::Rows(&["text", "text", "text", "bigint", "bigint", "bigint", "bigint", "bigint"]),
     impatient: false,
     sql: &[
         "UPDATE outbox_workers SET token = $2, heartbeat_at = {now} WHERE id = $1 RETURNING ",
@@ -23,7 +23,8 @@ const HEARTBEAT: Routine = Routine {
          (SELECT CAST(sum(other.token / 1048576) AS BIGINT) FROM outbox_workers AS other WHERE other.id <> $1),
          (SELECT max(abs({now} - other.heartbeat_at) - other.lease) FROM outbox_workers AS other
           WHERE other.id <> $1),
-         (SELECT count(*) FROM outbox_workers AS other WHERE other.id <> $1 AND other.lane = $3)",
+         (SELECT count(*) FROM outbox_workers AS other WHERE other.id <> $1 AND other.lane = $3),
+         (SELECT seq FROM outbox_messages WHERE lane = $3 AND expires_at <= {now} ORDER BY expires_at LIMIT 1)",
     ],
 };
 
@@ -63,7 +64,14 @@ impl<DB: Database> Store<DB> {
             // Any change to the checksum will do.
             peers ^= self.execute(Access::Write, Sql::Cached(REMOVE_DEAD), &params).await? as i64;
         }
-        Ok(Pulse { now, joined, peers, has_replicas: row.flag(6)?, settings: row.settings()? })
+        Ok(Pulse {
+            now,
+            joined,
+            peers,
+            has_replicas: row.flag(6)?,
+            has_expired: row.flag(7)?,
+            settings: row.settings()?,
+        })
     }
 
     /// Ends a worker's lease. Whatever it still has claimed is free at once.

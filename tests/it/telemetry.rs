@@ -78,13 +78,14 @@ async fn a_trace_follows_its_message_through_delay_retry_and_replay_and_outcomes
     let consumer = consumer.await.unwrap();
     let request = tracing::info_span!("request");
     let trace = request.context().span().span_context().trace_id();
-    w.enqueue([w.message("q", 1).with_delay(ms(50))]).instrument(request).await;
+    w.enqueue([w.message("q", 1).with_delay(ms(50))]).instrument(request.clone()).await;
     until("it dies", async || consumer.health().dead_lettered == 1).await;
     w.bind("q", &w.name, "mended").await;
     w.outbox.dead_letters().replay_to(Filter::all(), &*w.name, "mended").await.unwrap();
     until("it is handled", async || consumer.health().handled == 1).await;
     consumer.shutdown(PATIENCE).await.unwrap();
     w.enqueue([w.message("next", "outside any trace")]).await;
+    w.enqueue_by_statement(w.message("next", "through another driver")).instrument(request).await;
     w.drained().await;
 
     let spans = exporter.get_finished_spans().unwrap();
@@ -126,7 +127,7 @@ async fn a_trace_follows_its_message_through_delay_retry_and_replay_and_outcomes
             .to_string()
             .contains(&trace.to_string())
     });
-    assert_eq!((next.len(), in_trace.count()), (2, 1));
+    assert_eq!((next.len(), in_trace.count()), (3, 2));
 
     let metrics = recorder.handle().render();
     for outcome in ["handled", "retried", "dead_lettered"] {

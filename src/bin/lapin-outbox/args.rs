@@ -1,6 +1,7 @@
 //! The command line's grammar.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -47,11 +48,11 @@ pub struct Target {
     #[arg(long, global = true, env = "AMQP_CERT", value_name = "FILE")]
     pub amqp_cert: Option<PathBuf>,
     /// The client certificate's private key, unless it is in the same file
-    #[arg(long, global = true, env = "AMQP_KEY", value_name = "FILE", requires = "amqp_cert")]
+    #[arg(long, global = true, env = "AMQP_KEY", value_name = "FILE")]
     pub amqp_key: Option<PathBuf>,
-    /// The outbox's name, which prefixes its tables
-    #[arg(long, global = true, default_value = "outbox")]
-    pub name: String,
+    /// The outbox's name, which prefixes its tables [default: outbox]
+    #[arg(long, global = true)]
+    pub name: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -83,7 +84,7 @@ pub enum Command {
         max_body_size: usize,
     },
     /// Send messages to the broker until SIGINT or SIGTERM
-    #[command(after_help = examples!("relay --metrics-addr 127.0.0.1:9464", "relay --until-empty --max-attempts 3"))]
+    #[command(after_help = examples!("relay --config sidecar.toml", "relay --metrics-addr 127.0.0.1:9464", "relay --until-empty --max-attempts 3"))]
     Relay(RelayArgs),
     /// Count what is pending and dead, and say what is retrying or parked and why
     #[command(after_help = examples!("status", "status --json | jq .pending"))]
@@ -100,11 +101,15 @@ pub enum Command {
     /// See, replay and clear dead letters
     #[command(subcommand, after_help = examples!("dead summary", "dead replay --reason unroutable --dry-run"))]
     Dead(DeadCommand),
-    /// Withdraw a message
-    #[command(after_help = examples!("cancel order-42-timeout"))]
+    /// Withdraw a message, or all with a reference
+    #[command(after_help = examples!("cancel 0198a5c2-7e10-7c3a-9f4e-5b1d2c3e4f60", "cancel --reference order-42-timeout"))]
     Cancel {
         /// The message's id
-        id: String,
+        #[arg(required_unless_present = "reference")]
+        id: Option<String>,
+        /// Withdraw every message with this reference instead
+        #[arg(long, conflicts_with = "id")]
+        reference: Option<String>,
     },
     /// Check or declare RabbitMQ's definitions JSON
     #[command(subcommand, after_help = examples!("topology check definitions.json"))]
@@ -161,22 +166,30 @@ pub enum TopologyCommand {
 
 #[derive(Args)]
 pub struct RelayArgs {
+    /// A TOML file of settings, queues to archive and pages to serve; flags and the environment
+    /// override it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
     /// Exit once only parked or not-yet-due scheduled messages remain; with status 3 if any is
     /// parked or died in this run
     #[arg(long)]
     pub until_empty: bool,
-    /// Dead-letter a message after this many attempts
-    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
-    pub max_attempts: u32,
-    /// The wait before the first retry; each later one is twice as long
-    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = humantime::parse_duration)]
-    pub retry_initial: Duration,
-    /// The longest wait between retries
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
-    pub retry_max: Duration,
+    /// Dead-letter a message after this many attempts [default: 20]
+    #[arg(long, value_name = "N")]
+    pub max_attempts: Option<NonZeroU32>,
+    /// The wait before the first retry; each later one is twice as long [default: 1s]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub retry_initial: Option<Duration>,
+    /// The longest wait between retries [default: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    pub retry_max: Option<Duration>,
     /// Serve /metrics and /healthz on this IP address and port
     #[arg(long, value_name = "ADDR")]
     pub metrics_addr: Option<SocketAddr>,
+    /// The password of the dashboard that the file asks for; other users of the machine can see it
+    /// if given as a flag
+    #[arg(long, env = "DASHBOARD_PASSWORD", hide_env_values = true, value_name = "PASSWORD")]
+    pub dashboard_password: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -228,6 +241,9 @@ pub struct Selection {
     /// Letters with this message id
     #[arg(long)]
     id: Option<String>,
+    /// Letters with this business reference
+    #[arg(long)]
+    reference: Option<String>,
     /// The one letter with this sequence number, since ids need not be unique
     #[arg(long, value_name = "N")]
     sequence: Option<i64>,
@@ -253,7 +269,7 @@ pub struct Selection {
     #[arg(long)]
     discarded: bool,
     /// Every letter; discarded ones only for purge, or with --discarded
-    #[arg(long, conflicts_with_all = ["id", "sequence", "exchange", "routing_key", "queue", "reason", "since", "until"])]
+    #[arg(long, conflicts_with_all = ["id", "reference", "sequence", "exchange", "routing_key", "queue", "reason", "since", "until"])]
     all: bool,
 }
 
@@ -261,6 +277,7 @@ impl Selection {
     pub fn filter(self) -> Filter {
         let all = if self.discarded { Filter::all().only_discarded() } else { Filter::all() };
         let filter = self.id.into_iter().fold(all, Filter::id);
+        let filter = self.reference.into_iter().fold(filter, Filter::reference);
         let filter = self.sequence.into_iter().fold(filter, Filter::sequence);
         let filter = self.exchange.into_iter().fold(filter, Filter::exchange);
         let filter = self.routing_key.into_iter().fold(filter, Filter::routing_key);
@@ -281,18 +298,4 @@ fn moment(text: &str) -> Result<SystemTime, &'static str> {
     (crate::line::rfc3339(text).ok())
         .or_else(|| SystemTime::now().checked_sub(ago?))
         .ok_or("write a time like 2030-01-31T09:00:00Z, or a duration like 2h")
-}
-
-#[cfg(test)]
-mod tests {
-    use lapin_outbox::RetryPolicy;
-
-    use super::*;
-
-    #[test]
-    fn the_relay_retries_as_the_library_does_by_default() {
-        let Command::Relay(args) = Cli::parse_from(["", "relay"]).command else { unreachable!() };
-        let policy = RetryPolicy::exponential(args.retry_initial, args.retry_max);
-        assert_eq!(policy.with_max_attempts(args.max_attempts), RetryPolicy::default());
-    }
 }

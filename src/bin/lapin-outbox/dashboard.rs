@@ -7,6 +7,7 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use lapin_outbox::dashboard::{self, Access};
 use lapin_outbox::{Database, Filter, Outbox};
+use tokio::net::TcpListener;
 
 use crate::open::WrongCall;
 use crate::output::Output;
@@ -20,19 +21,28 @@ pub async fn run<DB: Database>(
     let access = access(address, password)?;
     // A missing schema is reported now, rather than on every page.
     outbox.dead_letters().list(Filter::all(), 1).await?;
-    let (interrupted, listener) =
-        (crate::signal::interrupted()?, crate::open::listen(address).await?);
-    let url = format!("http://{}/", listener.local_addr()?);
-    let pages = dashboard::router(outbox, access);
-    let _ = out.say(format!("the dashboard is at {url}"), serde_json::json!({"url": url}));
+    let interrupted = crate::signal::interrupted()?;
+    let listener = crate::open::listen(address).await?;
     tokio::select! {
         () = interrupted => Ok(()),
-        served = axum::serve(listener, pages) => Ok(served?),
+        served = serve(outbox, listener, access, out) => served,
     }
 }
 
+/// Ends only if it fails.
+pub async fn serve<DB: Database>(
+    outbox: Outbox<DB>,
+    listener: TcpListener,
+    access: Access,
+    out: Output,
+) -> Result<()> {
+    let url = format!("http://{}/", listener.local_addr()?);
+    let _ = out.say(format!("the dashboard is at {url}"), serde_json::json!({"url": url}));
+    Ok(axum::serve(listener, dashboard::router(outbox, access)).await?)
+}
+
 /// The password if there is one, and otherwise loopback alone.
-fn access(address: SocketAddr, password: Option<String>) -> Result<Access> {
+pub fn access(address: SocketAddr, password: Option<String>) -> Result<Access> {
     if let Some(password) = password.filter(|password| !password.is_empty()) {
         return Ok(Access::password(password)?);
     }

@@ -135,6 +135,7 @@ fn object(letter: &DeadLetter) -> Value {
         "routing_key": message.routing_key(),
         "published_to": letter.published_to,
         "ordering_key": message.ordering_key(),
+        "reference": message.reference(),
         "reason": letter.reason,
         "detail": letter.detail,
         "attempts": letter.attempts,

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 /// `-` is standard input. Also returns the length, if it is known.
 pub fn open(path: &Path) -> Result<(Box<dyn Read + Send>, Option<u64>)> {
@@ -14,4 +14,15 @@ pub fn open(path: &Path) -> Result<(Box<dyn Read + Send>, Option<u64>)> {
     let file = File::open(path).with_context(|| format!("cannot open {path:?}"))?;
     let length = file.metadata().ok().filter(|about| about.is_file()).map(|about| about.len());
     Ok((Box::new(file), length))
+}
+
+/// The whole of a UTF-8 file that is smaller than `largest_mib`.
+pub fn read_text(path: &Path, largest_mib: u64) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = open(path)?.0.take(largest_mib << 20).read_to_end(&mut bytes);
+    let length = read.with_context(|| format!("cannot read {path:?}"))?;
+    ensure!((length as u64) < largest_mib << 20, "{path:?} is over {largest_mib} MiB");
+    String::from_utf8(bytes)
+        .ok()
+        .with_context(|| format!("{path:?} is not UTF-8; save it as UTF-8"))
 }

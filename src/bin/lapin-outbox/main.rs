@@ -2,6 +2,7 @@
 
 mod archive;
 mod args;
+mod config;
 mod dashboard;
 mod dead;
 mod enqueue;
@@ -12,6 +13,7 @@ mod open;
 mod output;
 mod relay;
 mod set;
+mod sidecar;
 mod signal;
 mod status;
 mod topology;
@@ -25,7 +27,8 @@ use lapin_outbox::{Archiver, Cancellation, Database, Outbox};
 use serde_json::json;
 use tracing_subscriber::EnvFilter;
 
-use args::{Cli, Command};
+use args::{Cli, Command, RelayArgs};
+use config::Config;
 use open::{AnyOutbox, WrongCall};
 use output::{Output, printable};
 
@@ -49,7 +52,13 @@ async fn main() -> ExitCode {
     })
 }
 
-async fn dispatch(cli: Cli) -> Result<ExitCode> {
+async fn dispatch(mut cli: Cli) -> Result<ExitCode> {
+    let config = match &cli.command {
+        Command::Relay(RelayArgs { config: Some(file), .. }) => {
+            Config::load(file, &mut cli.target)?
+        }
+        _ => Config::default(),
+    };
     let out = Output { json: cli.json };
     match &cli.command {
         Command::Topology(command) => topology::run(command, &cli.target, out).await,
@@ -59,15 +68,26 @@ async fn dispatch(cli: Cli) -> Result<ExitCode> {
             clap_complete::generate(*shell, &mut Cli::command(), "lapin-outbox", &mut script);
             Ok(stdout().write_all(&script).map(|()| ExitCode::SUCCESS)?)
         }
-        _ => match open::outbox(&cli).await? {
-            AnyOutbox::Postgres(outbox) => run(outbox, cli, out).await,
-            AnyOutbox::Sqlite(outbox) => run(outbox, cli, out).await,
+        _ => match open::outbox(&cli, config.archive.len()).await? {
+            AnyOutbox::Postgres(outbox) => run(outbox, cli, &config, out).await,
+            AnyOutbox::Sqlite(outbox) => run(outbox, cli, &config, out).await,
         },
     }
 }
 
-async fn run<DB: Database>(outbox: Outbox<DB>, cli: Cli, out: Output) -> Result<ExitCode> {
-    let outbox = outbox.with_name(&cli.target.name).map_err(WrongCall::new)?;
+async fn run<DB: Database>(
+    outbox: Outbox<DB>,
+    cli: Cli,
+    config: &Config,
+    out: Output,
+) -> Result<ExitCode> {
+    let outbox = cli
+        .target
+        .name
+        .as_deref()
+        .into_iter()
+        .try_fold(outbox, Outbox::with_name)
+        .map_err(WrongCall::new)?;
     match cli.command {
         Command::Migrate { print: true, from } => {
             write!(stdout(), "{}", outbox.migration_sql_from(from))?
@@ -81,12 +101,12 @@ async fn run<DB: Database>(outbox: Outbox<DB>, cli: Cli, out: Output) -> Result<
             enqueue::run(outbox, &file, max_body_size, out).await?
         }
         Command::Relay(args) => {
-            return relay::run(outbox, open::broker(&cli.target)?, args, out).await;
+            return relay::run(outbox, open::broker(&cli.target)?, args, config, out).await;
         }
         Command::Set { setting, value } => set::run(&outbox, setting.zip(value), out).await?,
         Command::Status => status::run(&outbox, out).await?,
         Command::Dead(command) => dead::run(outbox.dead_letters(), command, out).await?,
-        Command::Cancel { id } => cancel(&outbox, &id, out).await?,
+        Command::Cancel { id, reference } => cancel(&outbox, id, reference, out).await?,
         Command::Archive { queue, until_empty, prefetch } => {
             let archiver = Archiver::new(outbox, open::broker(&cli.target)?, queue);
             archive::run(archiver.with_prefetch(prefetch), until_empty, out).await?;
@@ -101,17 +121,25 @@ async fn run<DB: Database>(outbox: Outbox<DB>, cli: Cli, out: Output) -> Result<
     Ok(ExitCode::SUCCESS)
 }
 
-async fn cancel<DB: Database>(outbox: &Outbox<DB>, id: &str, out: Output) -> Result<()> {
+async fn cancel<DB: Database>(
+    outbox: &Outbox<DB>,
+    id: Option<String>,
+    reference: Option<String>,
+    out: Output,
+) -> Result<()> {
     let mut tx = outbox.begin().await?;
-    let found = outbox.cancel(&mut tx, id).await?;
+    let (found, name) = match (reference, id.unwrap_or_default()) {
+        (Some(reference), _) => (outbox.cancel_by_reference(&mut tx, &reference).await?, reference),
+        (None, id) => (outbox.cancel(&mut tx, &id).await?, id),
+    };
     tx.commit().await.map_err(lapin_outbox::Error::from)?;
     let said = match found {
         Cancellation::Cancelled => "cancelled; it was never sent",
-        Cancellation::NotFound => bail!("no message {id:?} is left; it may have been delivered"),
+        Cancellation::NotFound => bail!("no message {name:?} is left; it may have been delivered"),
         _ => "cancelled, but it may have been sent already",
     };
     Ok(out.say(
         said,
-        json!({"cancelled": id, "may_have_been_sent": found != Cancellation::Cancelled}),
+        json!({"cancelled": name, "may_have_been_sent": found != Cancellation::Cancelled}),
     )?)
 }

@@ -16,6 +16,8 @@ use tokio::net::TcpListener;
 use crate::args::{Cli, Command, Target};
 use database_url::bad_url;
 
+const SCHEMES: &str = "it must start with postgres:// or sqlite:";
+
 /// A mistake in the arguments, which exits with status 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -32,17 +34,26 @@ pub enum AnyOutbox {
     Sqlite(Outbox<Sqlite>),
 }
 
-pub async fn outbox(cli: &Cli) -> Result<AnyOutbox> {
+/// `archivers` is how many will run beside a relay.
+pub async fn outbox(cli: &Cli, archivers: usize) -> Result<AnyOutbox> {
     let url = cli.target.database_url.as_deref();
     let url = url.ok_or(WrongCall::new("give --database-url, or set DATABASE_URL"))?;
     match url.split_once(':') {
-        Some(("postgres" | "postgresql", _)) => postgres(url, &cli.command).await,
+        Some(("postgres" | "postgresql", _)) => postgres(url, &cli.command, archivers).await,
         Some(("sqlite", _)) => sqlite(url, &cli.command).await,
-        _ => Err(bad_url("it must start with postgres:// or sqlite:").into()),
+        _ => Err(bad_url(SCHEMES).into()),
     }
 }
 
-async fn postgres(url: &str, command: &Command) -> Result<AnyOutbox> {
+pub fn check_database_url(url: &str) -> Result<(), WrongCall> {
+    match url.split_once(':') {
+        Some(("postgres" | "postgresql", _)) => database_url::postgres(url).map(drop),
+        Some(("sqlite", _)) => database_url::sqlite(url).map(drop),
+        _ => Err(bad_url(SCHEMES)),
+    }
+}
+
+async fn postgres(url: &str, command: &Command, archivers: usize) -> Result<AnyOutbox> {
     let options = database_url::postgres(url)?;
     if !matches!(command, Command::Migrate { print: true, .. }) {
         // A pool would retry for half a minute, and then hide the cause.
@@ -52,7 +63,9 @@ async fn postgres(url: &str, command: &Command) -> Result<AnyOutbox> {
             connect.await.context(place.clone())?.map_err(Error::from).context(place)?;
         connection.close().await.map_err(Error::from)?;
     }
-    let pool = PgPoolOptions::new().max_connections(4).test_before_acquire(false);
+    // A relay's job, its heartbeat, its housekeeping, and a count or a page. They open when needed.
+    let pool =
+        PgPoolOptions::new().max_connections(4 + archivers as u32).test_before_acquire(false);
     Ok(AnyOutbox::Postgres(Outbox::new(pool.connect_lazy_with(options))))
 }
 
@@ -75,16 +88,29 @@ async fn sqlite(url: &str, command: &Command) -> Result<AnyOutbox> {
 pub fn broker(target: &Target) -> Result<Broker> {
     let urls =
         target.amqp_url.as_deref().ok_or(WrongCall::new("give --amqp-url, or set AMQP_URL"))?;
-    let read = |file: &Path| std::fs::read(file).with_context(|| format!("cannot read {file:?}"));
     let mut broker = Broker::urls(urls.split_whitespace()).map_err(WrongCall::new)?;
     if let Some(ca) = &target.amqp_ca {
-        broker = broker.with_ca(read(ca)?).map_err(WrongCall::new)?;
+        broker = with_ca(broker, ca)?;
     }
-    if let Some(certificate) = &target.amqp_cert {
-        let key = read(target.amqp_key.as_ref().unwrap_or(certificate))?;
-        broker = broker.with_client_certificate(read(certificate)?, key).map_err(WrongCall::new)?;
+    match (&target.amqp_cert, target.amqp_key.as_deref()) {
+        (Some(certificate), key) => with_certificate(broker, certificate, key),
+        (None, Some(_)) => Err(WrongCall::new("--amqp-key needs --amqp-cert").into()),
+        (None, None) => Ok(broker),
     }
-    Ok(broker)
+}
+
+pub fn read(file: &Path) -> Result<Vec<u8>> {
+    std::fs::read(file).with_context(|| format!("cannot read {file:?}"))
+}
+
+pub fn with_ca(broker: Broker, ca: &Path) -> Result<Broker> {
+    Ok(broker.with_ca(read(ca)?).map_err(WrongCall::new)?)
+}
+
+/// With no `key`, that is in the certificate's file.
+pub fn with_certificate(broker: Broker, certificate: &Path, key: Option<&Path>) -> Result<Broker> {
+    let key = read(key.unwrap_or(certificate))?;
+    Ok(broker.with_client_certificate(read(certificate)?, key).map_err(WrongCall::new)?)
 }
 
 pub async fn listen(address: SocketAddr) -> Result<TcpListener> {

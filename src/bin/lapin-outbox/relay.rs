@@ -3,31 +3,56 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 use futures_util::future::OptionFuture;
-use lapin_outbox::{Broker, Database, Outbox, ReliablePublisher, RetryPolicy};
+use lapin_outbox::{Broker, Database, Outbox, ReliablePublisher};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
 
 use crate::args::RelayArgs;
+use crate::config::Config;
 use crate::exporter::Exporter;
 use crate::output::{Output, following, progress};
+use crate::sidecar::Sidecar;
 use crate::signal::interrupted;
 
+/// Fits the 10 s that Docker gives a container to stop.
 const SHUTDOWN: Duration = Duration::from_secs(8);
 
 pub async fn run<DB: Database>(
     outbox: Outbox<DB>,
     broker: Broker,
     args: RelayArgs,
+    config: &Config,
     out: Output,
 ) -> Result<ExitCode> {
     let interrupted = interrupted()?;
+    let sidecar = Sidecar::new(&outbox, &broker, &args, config)?;
     // The recorder comes first, or what is counted at the start would be lost.
-    let exporter = OptionFuture::from(args.metrics_addr.map(Exporter::bind)).await.transpose()?;
-    let policy = RetryPolicy::exponential(args.retry_initial, args.retry_max);
-    let builder = ReliablePublisher::builder(outbox, broker);
-    let publisher =
-        builder.retry_policy(policy.with_max_attempts(args.max_attempts)).start().await?;
+    let exporter = OptionFuture::from(sidecar.metrics.map(Exporter::bind)).await.transpose()?;
+    let dashboard = match sidecar.dashboard {
+        Some((address, access)) => Some((crate::open::listen(address).await?, access)),
+        None => None,
+    };
+    let publisher = sidecar.publisher.start().await?;
     exporter.into_iter().for_each(|exporter| exporter.serve(publisher.clone()));
+    let stopping = watch::Sender::new(false);
+    let mut helpers = JoinSet::new();
+    for archiver in sidecar.archivers {
+        let stopped = stopped(&stopping);
+        helpers.spawn(async move { Ok(archiver.run_until(stopped).await?) });
+    }
+    if let Some((listener, access)) = dashboard {
+        let (stopped, served) =
+            (stopped(&stopping), crate::dashboard::serve(outbox, listener, access, out));
+        helpers.spawn(async move {
+            tokio::select! {
+                () = stopped => Ok(()),
+                failed = served => failed,
+            }
+        });
+    }
+
     let settled = || {
         let health = publisher.health();
         health.confirmed + health.dead_lettered
@@ -35,15 +60,15 @@ pub async fn run<DB: Database>(
     let emptied = async {
         following(progress(None, "{human_pos} settled"), settled, until_empty(&publisher)).await
     };
-    let parked = tokio::select! {
-        () = interrupted => None,
-        why = wrong_virtual_host(&publisher) => {
-            publisher.shutdown(SHUTDOWN).await?;
-            bail!(why)
-        }
-        parked = emptied, if args.until_empty => Some(parked),
+    let ending = tokio::select! {
+        () = interrupted => Ok(None),
+        why = wrong_virtual_host(&publisher) => Err(anyhow!(why)),
+        Some(failed) = helpers.join_next() => failed?.map(|()| None),
+        parked = emptied, if args.until_empty => Ok(Some(parked)),
     };
-    let report = publisher.shutdown(SHUTDOWN).await?;
+    stopping.send_replace(true);
+    let (report, _) = tokio::join!(publisher.shutdown(SHUTDOWN), helpers.join_all());
+    let (parked, report) = (ending?, report?);
     let health = publisher.health();
     let (confirmed, dead) = (health.confirmed, health.dead_lettered);
     let pending = report.pending.map_or(String::new(), |pending| format!(", {pending} pending"));
@@ -56,6 +81,11 @@ pub async fn run<DB: Database>(
     let json = serde_json::json!({"confirmed": confirmed, "dead_lettered": dead, "pending": report.pending});
     let _ = out.say(format!("{confirmed} confirmed, {dead} dead-lettered{pending}"), json);
     Ok(ExitCode::from(code))
+}
+
+fn stopped(stopping: &watch::Sender<bool>) -> impl Future<Output = ()> + use<> {
+    let mut stopping = stopping.subscribe();
+    async move { drop(stopping.wait_for(|stops| *stops).await) }
 }
 
 /// Ends if the outbox turns out to serve another virtual host, which no waiting would mend.

@@ -1,17 +1,19 @@
 //! `lapin-outbox topology`.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use lapin_outbox::definitions::{Definitions, Finding};
+use lapin_outbox::{Broker, Topology};
 use serde_json::json;
 
 use crate::args::{Target, TopologyCommand};
 use crate::output::{Output, printable};
 
-const LARGEST_FILE: u64 = 256 << 20;
+/// Holds an export of a million queues.
+const LARGEST_FILE_MIB: u64 = 256;
 
 pub async fn run(command: &TopologyCommand, target: &Target, out: Output) -> Result<ExitCode> {
     match command {
@@ -20,27 +22,28 @@ pub async fn run(command: &TopologyCommand, target: &Target, out: Output) -> Res
     }
 }
 
-fn read(file: &Path) -> Result<Definitions> {
-    let (input, _) = crate::input::open(file)?;
-    let mut bytes = Vec::new();
-    let read = input.take(LARGEST_FILE).read_to_end(&mut bytes);
-    let length = read.with_context(|| format!("cannot read {file:?}"))?;
-    ensure!((length as u64) < LARGEST_FILE, "{file:?} is over 256 MiB; export one virtual host");
-    let text = str::from_utf8(&bytes).ok();
-    Ok(Definitions::parse(
-        text.with_context(|| format!("{file:?} is not UTF-8; save it as UTF-8"))?,
-    )?)
+pub fn read(file: &Path) -> Result<Definitions> {
+    Ok(Definitions::parse(&crate::input::read_text(file, LARGEST_FILE_MIB)?)?)
+}
+
+/// What `definitions` has for the broker's virtual host.
+pub fn to_declare(definitions: &Definitions, broker: &Broker) -> Result<Topology> {
+    let vhost = broker.virtual_host().context("the broker has no URL")?;
+    let (topology, left_out) = (definitions.topology(vhost)?, definitions.left_out(vhost));
+    ensure!(
+        !topology.is_empty() || left_out.is_empty(),
+        "the file has nothing to declare in the URL's virtual host, {vhost:?}; it has {}",
+        left_out.join(", ")
+    );
+    Ok(topology)
 }
 
 async fn apply(definitions: &Definitions, target: &Target, out: Output) -> Result<ExitCode> {
     let broker = crate::open::broker(target)?;
-    let vhost = broker.virtual_host().context("the broker has no URL")?;
-    let (topology, left_out) = (definitions.topology(vhost)?, definitions.left_out(vhost));
+    let (topology, vhost) =
+        (to_declare(definitions, &broker)?, broker.virtual_host().unwrap_or_default());
+    let left_out = definitions.left_out(vhost);
     let listed = left_out.join(", ");
-    ensure!(
-        !topology.is_empty() || left_out.is_empty(),
-        "the file has nothing to declare in the URL's virtual host, {vhost:?}; it has {listed}"
-    );
     broker.declare(&topology).await?;
     let json = json!({"declared": topology.to_string(), "vhost": vhost, "not_applied": left_out});
     out.say(format!("declared {topology} in virtual host {vhost:?}"), json)?;

@@ -1,7 +1,7 @@
 //! A scratch schema or file for each test, and plain SQL on either database.
 
 use futures_util::future::BoxFuture;
-use lapin_outbox::{Database, Outbox};
+use lapin_outbox::{Database, Outbox, Statement};
 use sqlx::pool::PoolOptions;
 use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, Postgres, Sqlite};
 
@@ -26,6 +26,7 @@ pub trait TestDb: Database {
         sql: &'static str,
         data: &[u8],
     ) -> BoxFuture<'a, ()>;
+    fn run_statement(conn: &mut Self::Connection, statement: Statement) -> BoxFuture<'_, ()>;
     /// An SQL literal.
     fn blob(bytes: &[u8]) -> String;
 }
@@ -43,7 +44,15 @@ macro_rules! plain_sql {
             data: &[u8],
         ) -> BoxFuture<'a, ()> {
             let done = sqlx::query(sql).bind(data).execute(conn);
-            Box::pin(async { assert_eq!(done.await.unwrap().rows_affected(), 1) })
+            // SQLite counts no rows for a view.
+            let expected = u64::from(Self::POSTGRES || !sql.contains("outbox_enqueue"));
+            Box::pin(async move { assert_eq!(done.await.unwrap().rows_affected(), expected) })
+        }
+
+        fn run_statement(conn: &mut Self::Connection, insert: Statement) -> BoxFuture<'_, ()> {
+            let query = sqlx::query(AssertSqlSafe(insert.sql)).bind(insert.fields);
+            let done = query.bind(insert.properties).bind(insert.body).execute(conn);
+            Box::pin(async { drop(done.await.unwrap()) })
         }
 
         plain_sql!(ints i64);
@@ -56,6 +65,11 @@ macro_rules! plain_sql {
             })
         }
     };
+}
+
+/// Text as an SQL literal.
+pub fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
 }
 
 fn hex(bytes: &[u8]) -> String {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use lapin_outbox::{
     Archiver, Broker, BrokerState, DeadLetter, Filter, Message, Outbox, PublisherBuilder,
-    ReliablePublisher, RetryPolicy, Stats,
+    ReliablePublisher, RetryPolicy, SqlOutbox, Stats,
 };
 
 use super::{PATIENCE, Proxy, Rabbit, TestDb, ms, setting, unique_name, until};
@@ -135,6 +135,13 @@ impl<DB: TestDb> World<DB> {
         let mut tx = self.outbox.begin().await.unwrap();
         self.outbox.enqueue_all(&mut tx, messages).await.unwrap();
         tx.commit().await.unwrap();
+    }
+
+    /// Enqueues as a program with another driver would.
+    pub async fn enqueue_by_statement(&self, message: Message) {
+        let outbox = if DB::POSTGRES { SqlOutbox::postgres() } else { SqlOutbox::sqlite() };
+        let mut conn = self.outbox.pool().acquire().await.unwrap();
+        DB::run_statement(&mut conn, outbox.statement(message).unwrap()).await;
     }
 
     pub fn builder(&self) -> PublisherBuilder<DB> {
