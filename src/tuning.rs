@@ -96,7 +96,7 @@ pub(crate) const HOOK_BACKOFF: [Duration; 2] = [ms(400), ms(60_000)];
 pub(crate) const BACKLOG_ROWS: usize = 2048;
 /// The same for large bodies: two default windows.
 pub(crate) const BACKLOG_BYTES: usize = 64 << 20;
-/// A reader takes one more batch after resting this long, well before RabbitMQ's consumer timeout
+/// A reader takes one more prefetch after resting this long, well before RabbitMQ's consumer timeout
 /// (five minutes or more) would close its channel, or a usual `x-expires` delete its queue.
 pub(crate) const LONGEST_READER_REST: Duration = ms(120_000);
 /// How often a replica checks whether the reader has gone, and a resting reader its backlog.
@@ -140,7 +140,7 @@ pub(crate) const PROBED_DESTINATIONS: usize = 128;
 /// Probes in one round, over all destinations, that may each cost a channel. A broker opens only a
 /// few hundred channels a second, and the first message for any new exchange needs one too.
 pub(crate) const COSTLY_PROBES: usize = 32;
-/// An open circuit breaker with no messages is forgotten after this long.
+/// An open circuit breaker with no messages is forgotten after this long, for each page of them.
 pub(crate) const FORGET_BREAKER: Duration = ms(10_000);
 
 // A late commit must be seen by at least one ordinary poll before the cursor passes it.

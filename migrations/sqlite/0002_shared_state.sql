@@ -171,6 +171,14 @@ BEGIN
         WHEN typeof(NEW.reference) = 'blob' OR instr(CAST(NEW.reference AS BLOB), x'00')
           OR length(CAST(NEW.reference AS BLOB)) NOT BETWEEN 1 AND 255
         THEN RAISE(ABORT, 'outbox_enqueue: reference must be text of 1 to 255 bytes, with no NUL')
+        -- SQLite stores any bytes as text. In UTF-8, each character is the encoding of its number.
+        WHEN printf('%s %s %s %s %s %s', NEW.exchange, NEW.routing_key, NEW.id, NEW.ordering_key,
+                    NEW.idempotency_key, NEW.reference) GLOB '*[^ -~]*' AND EXISTS (
+            WITH RECURSIVE tails (rest) AS (
+                SELECT printf('%s %s %s %s %s %s', NEW.exchange, NEW.routing_key, NEW.id, NEW.ordering_key,
+                    NEW.idempotency_key, NEW.reference) UNION ALL SELECT substr(rest, 2) FROM tails WHERE rest <> '')
+            SELECT 1 FROM tails WHERE rest <> '' AND char(unicode(rest)) <> substr(rest, 1, 1))
+        THEN RAISE(ABORT, 'outbox_enqueue: exchange, routing_key, id, ordering_key, idempotency_key or reference is not UTF-8')
         WHEN NEW.allow_unroutable NOT IN (0, 1)
         THEN RAISE(ABORT, 'outbox_enqueue: allow_unroutable must be 0 or 1')
         WHEN NEW.send_at IS NOT NULL AND NEW.ordering_key IS NOT NULL

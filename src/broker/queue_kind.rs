@@ -13,7 +13,8 @@ pub(crate) enum QueueKind {
 }
 
 impl QueueKind {
-    /// Only a stream accepts an offset, so no message is taken. The refusal names the queue's type.
+    /// Only a stream accepts an offset, so no message is taken. The refusal names the queue's type,
+    /// unless a very long name leaves no room. What is safe for a classic queue is safe for any.
     pub(super) async fn of(connection: &Connection, queue: &str) -> lapin::Result<Self> {
         match peek(connection, queue, "next").await {
             Ok(_) => Ok(Self::Stream),

@@ -95,16 +95,20 @@ impl KeyQueue {
     /// Fills the budget with a run for each of the first ready keys. Runs are as long as the window
     /// allows every key, so that some keys are at work while the others are settled and claimed again.
     fn claim_runs(&mut self, window: &Window, budget: Budget) -> Query {
-        let longest = window.longest_run(self.ready.len());
+        let share = window.share_behind(self.ready.len());
         let (mut runs, mut taken) = (Vec::new(), Budget::default());
         let mut room_behind = window.room_behind();
         for key in &self.ready {
-            let mut run = Vec::new();
-            for &(seq, size) in self.tracked[key].rows.iter().take(longest.min(1 + room_behind)) {
-                if taken.rows < budget.rows && taken.bytes < budget.bytes {
-                    run.push(seq);
-                    taken = Budget { rows: taken.rows + 1, bytes: taken.bytes + size };
+            let (mut run, mut run_bytes) = (Vec::new(), 0);
+            for &(seq, size) in self.tracked[key].rows.iter().take(1 + share.rows.min(room_behind))
+            {
+                run_bytes += size;
+                let is_over_share = !run.is_empty() && run_bytes > share.bytes;
+                if is_over_share || taken.rows >= budget.rows || taken.bytes >= budget.bytes {
+                    break;
                 }
+                run.push(seq);
+                taken = Budget { rows: taken.rows + 1, bytes: taken.bytes + size };
             }
             let Some(behind) = run.len().checked_sub(1) else { break };
             room_behind -= behind;
@@ -312,6 +316,24 @@ mod tests {
         assert_eq!(claim(&mut queue, &[3]), (vec![vec![3]], 1, 0));
         queue.run_ended(EndedRun { key: "k".into(), broken: false });
         assert_eq!((next(&mut queue), queue.tracked.len()), (None, 0));
+    }
+
+    #[test]
+    fn a_run_of_large_rows_leaves_other_keys_their_share_of_the_bytes() {
+        let mut queue = with_front(&[], Beyond::Nothing);
+        let keys = ["a", "b", "c", "d"].map(String::from);
+        let front = |(key, first): (&String, i64)| Front {
+            key: key.clone(),
+            rows: [(first, 100), (first + 10, 100)].into(),
+            then: Beyond::Nothing,
+        };
+        queue.read_fronts(
+            &keys,
+            keys.iter().zip(1..).map(front).collect(),
+            Duration::ZERO,
+            Instant::now(),
+        );
+        assert_eq!(claim(&mut queue, &[]).0, [[1], [2], [3]]);
     }
 
     #[test]

@@ -141,11 +141,14 @@ impl Window {
         self.most_behind().saturating_sub(self.behind)
     }
 
-    /// How many rows of one key to claim, while `other_keys` that have no run want theirs too. No one
-    /// key may take the room that a few others would need.
-    pub(super) fn longest_run(&self, other_keys: usize) -> usize {
-        let share = self.most_behind() / (self.runs.len() + other_keys).max(1);
-        (1 + share).min(self.batch().rows.div_ceil(BATCHES_PER_WINDOW))
+    /// How much may wait behind one key's first row, while `other_keys` that have no run want theirs
+    /// too. No one key may take the room that a few others would need.
+    pub(super) fn share_behind(&self, other_keys: usize) -> Budget {
+        let (keys, batch) = ((self.runs.len() + other_keys).max(1), self.batch());
+        Budget {
+            rows: (self.most_behind() / keys).min(batch.rows.div_ceil(BATCHES_PER_WINDOW) - 1),
+            bytes: (self.limit.bytes - batch.bytes) / keys,
+        }
     }
 
     pub(super) fn has_runs(&self) -> bool {

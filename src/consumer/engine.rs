@@ -27,6 +27,8 @@ pub(crate) struct Call {
     pub(crate) rows: Vec<Claimed>,
     /// For a suspect, which runs alone: the count of crashes to record before it does.
     pub(crate) crashes: Option<u32>,
+    /// What the database's clock reads as the call begins.
+    pub(crate) database_time: i64,
 }
 
 /// What a call says about whatever the handler depends on.
@@ -226,7 +228,11 @@ impl Engine {
             let rows = self.take_batch(clock.now);
             if !rows.is_empty() {
                 self.started();
-                return Some(Call { rows, crashes: None });
+                return Some(Call {
+                    rows,
+                    crashes: None,
+                    database_time: self.claims.lease.database_time(clock.now),
+                });
             }
             self.suspects.front()?;
         }
@@ -247,7 +253,11 @@ impl Engine {
         self.claims.window.set(seq, State::Active(Suspicion::Crash));
         self.on_trial = Some(seq);
         self.started();
-        Some(Call { rows: vec![row], crashes: Some(crashes + 1) })
+        Some(Call {
+            rows: vec![row],
+            crashes: Some(crashes + 1),
+            database_time: self.claims.lease.database_time(now),
+        })
     }
 
     /// Makes rows active, up to a batch. It stops at a suspect, which it sets aside.

@@ -23,8 +23,8 @@ use crate::telemetry::database::Use;
 use crate::telemetry::{meter, trace};
 use crate::tuning::HANDLER_FAILURES;
 use crate::util::backoff::insist;
-use crate::util::text;
 use crate::util::user_code::guarded;
+use crate::util::{millis, text};
 
 type Handling<'a> = BoxFuture<'a, Result<(), HandlerError>>;
 type InTransaction<DB> = dyn for<'a> Fn(&'a mut <DB as sqlx::Database>::Connection, &'a [Delivery]) -> Handling<'a>
@@ -89,6 +89,7 @@ impl<DB: Database> Context<DB> {
         // The suspects of two consumers in one process must not be blamed for each other's crashes.
         static SUSPECT: Mutex<()> = Mutex::const_new(());
         let seqs: &Vec<_> = &call.rows.iter().map(|row| row.position.seq).collect();
+        let (rows, began, database_time) = (&call.rows, Instant::now(), call.database_time);
         let mut _alone = None;
         if let Some(crashes) = call.crashes {
             _alone = Some(SUSPECT.lock().await);
@@ -100,6 +101,11 @@ impl<DB: Database> Context<DB> {
         let deliveries: &Vec<_> = &call.rows.iter().map(restore).collect();
         let keys: Vec<_> = deliveries.iter().map(Delivery::ordering_key).collect();
         let call = |taken: Vec<usize>| async move {
+            // A deadline may pass during an earlier call. The row's next claim then buries it.
+            let now = database_time + millis::of(began.elapsed());
+            if taken.iter().any(|index| rows[*index].message.has_expired(now)) {
+                return Called::Lost;
+            }
             if taken.len() == seqs.len() {
                 return self.call(seqs, deliveries, token).await;
             }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::backlog::Backlog;
 use super::handover::Handover;
@@ -246,10 +246,10 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
     /// Takes no more from the queue until the handlers have caught up, or for [`LONGEST_READER_REST`].
     ///
     /// A quorum queue counts each delivery that a crash gives back, so the reader cancels and holds
-    /// none. A classic queue counts none, but may delete itself with its last consumer, so the reader
-    /// stays subscribed and lets its prefetch fill.
+    /// none. Other queues count none, so it stays subscribed and lets its prefetch fill: a classic
+    /// queue may delete itself with its last consumer, and only a consumer hears of a stream's deletion.
     async fn rest(&self, session: &mut Session) -> Result<(), Error> {
-        if session.subscription.kind() != QueueKind::Classic {
+        if session.subscription.kind() == QueueKind::Quorum {
             self.pause(session).await?;
         }
         let began = Instant::now();
@@ -258,19 +258,20 @@ impl<DB: Database, R: Recipient> Reader<DB, R> {
                 self.ack_what_was_put_off(session).await;
                 return Ok(());
             }
-            if began.elapsed() >= LONGEST_READER_REST
-                || session.backlog.has_shrunk(&self.store, self.inbox.lane).await
-            {
+            if session.backlog.has_shrunk(&self.store, self.inbox.lane).await {
                 break;
             }
-            tokio::select! {
-                () = self.until.stopped() => {}
-                () = sleep(doubling([BUSY_POLL, STANDBY_POLL], checks)) => {}
-                // The broker closes a connection that stays stalled.
-                stalled = session.subscription.until_stalled() => {
-                    stalled.map_err(Error::Broker)?;
-                    self.store_without_acking(session).await?;
-                }
+            if began.elapsed() >= LONGEST_READER_REST {
+                self.store_without_acking(session).await?;
+                break;
+            }
+            let next_count = Instant::now() + doubling([BUSY_POLL, STANDBY_POLL], checks);
+            // The broker closes a connection that stays stalled.
+            if let Ok(stalled) = timeout_at(next_count, session.subscription.until_stalled()).await
+            {
+                stalled.map_err(Error::Broker)?;
+                self.store_without_acking(session).await?;
+                sleep_until(next_count).await;
             }
             self.check(session).await?;
         }

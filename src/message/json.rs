@@ -79,7 +79,8 @@ impl Message {
     pub fn with_headers_json(self, json: &str) -> Result<Self, InvalidMessage> {
         let headers: serde_json::Value = parse_object("headers", json)?;
         let AMQPValue::FieldTable(headers) = HeaderValue::try_from(headers)?.0 else {
-            unreachable!("an object becomes a table")
+            // serde_json reads an object with one of its own reserved names as something else.
+            return Err(bad("headers", "not an object"));
         };
         Ok(self.with_properties(BasicProperties::default().with_headers(headers)))
     }

@@ -5,6 +5,7 @@
 //! that is still held back, and whole batches for each that is not.
 
 use std::collections::VecDeque;
+use std::hash::Hash;
 
 use foldhash::HashMap;
 use tokio::time::Instant;
@@ -45,6 +46,20 @@ struct Breaker {
     circuit: CircuitBreaker,
     /// When a row for it was last sent or listed.
     last_used: Instant,
+}
+
+/// Counts a failure against the circuit breaker with this name.
+fn fail<K: Eq + Hash>(
+    breakers: &mut HashMap<K, Breaker>,
+    name: K,
+    tolerance: Tolerance,
+    now: Instant,
+) -> &CircuitBreaker {
+    let new = Breaker { circuit: CircuitBreaker::default(), last_used: now };
+    let breaker = breakers.entry(name).or_insert(new);
+    breaker.last_used = now;
+    breaker.circuit.failed(tolerance, now);
+    &breaker.circuit
 }
 
 #[derive(Default)]
@@ -161,11 +176,9 @@ impl Held {
             self.by_exchange.clear();
             self.has_changed = true;
         }
-        let new = || Breaker { circuit: CircuitBreaker::default(), last_used: now };
         let mut for_exchange = Some(tolerance);
         if outcome != SendOutcome::Failed(Reason::ExchangeNotFound) {
-            let circuit = &mut self.by_destination.entry(to.clone()).or_insert_with(new).circuit;
-            circuit.failed(tolerance, now);
+            let circuit = fail(&mut self.by_destination, to.clone(), tolerance, now);
             self.has_changed |= circuit.is_open();
             // An exchange that closes the channel on one routing key after another refuses them all.
             let closed = matches!(
@@ -176,10 +189,7 @@ impl Held {
                 .then_some(Tolerance { failures: ROUTING_KEYS_TO_JUDGE, ..tolerance });
         }
         if let Some(tolerance) = for_exchange {
-            let circuit =
-                &mut self.by_exchange.entry(to.exchange.clone()).or_insert_with(new).circuit;
-            circuit.failed(tolerance, now);
-            if circuit.is_open() {
+            if fail(&mut self.by_exchange, to.exchange.clone(), tolerance, now).is_open() {
                 self.has_changed = true;
                 // The exchange's circuit breaker will hear the answers that these are waiting for.
                 self.by_destination.retain(|other, breaker| {
@@ -242,8 +252,10 @@ impl Held {
         }
         let began = self.scan_began.take().unwrap_or(now);
         let count = self.by_exchange.len() + self.by_destination.len();
+        // The more destinations fail in turn, the longer it takes to meet each of them again.
+        let remembered_for = FORGET_BREAKER * (1 + count / PAGE) as u32;
         let is_in_use = |breaker: &Breaker| {
-            breaker.last_used + FORGET_BREAKER > began || breaker.circuit.unanswered() > 0
+            breaker.last_used + remembered_for > began || breaker.circuit.unanswered() > 0
         };
         self.by_exchange.retain(|_, breaker| is_in_use(breaker));
         self.by_destination.retain(|_, breaker| is_in_use(breaker));
@@ -323,6 +335,23 @@ mod tests {
     fn next(held: &mut Held, now: Instant) -> Option<Query> {
         let window = Window::new(Budget { rows: 4096, bytes: 1 << 20 });
         held.next_query(&window, window.batch(), &mut Clock::at(now))
+    }
+
+    #[test]
+    fn thousands_of_missing_exchanges_are_held_back_although_each_fails_seldom() {
+        let (mut held, mut now) = (Held::default(), Instant::now());
+        let all: Vec<_> =
+            (0..5000).map(|number| Destination::new(number.to_string(), "")).collect();
+        for _ in 0..CHANNEL_FAILURES.failures {
+            all.iter().for_each(|to| {
+                held.answered(to, SendOutcome::Failed(Reason::ExchangeNotFound), now)
+            });
+            now += 2 * FORGET_BREAKER;
+            held.listed(&[], now);
+        }
+        assert_eq!(held.list().len(), 5000);
+        held.listed(&[], now + 10 * FORGET_BREAKER);
+        assert_eq!(held.list(), []);
     }
 
     #[test]

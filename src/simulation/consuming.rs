@@ -94,7 +94,11 @@ impl World {
     }
 
     /// Runs a call to its end, as the store would. `None` if it crashes the process.
-    fn finish(&mut self, Call { rows, crashes }: &Call, token: Token) -> Option<Vec<(i64, Fate)>> {
+    fn finish(
+        &mut self,
+        Call { rows, crashes, .. }: &Call,
+        token: Token,
+    ) -> Option<Vec<(i64, Fate)>> {
         let seqs: Vec<_> = rows.iter().map(|row| row.position.seq).collect();
         if let Some(row) = self.shared.table.rows.get_mut(&seqs[0]).filter(|row| row.token == token)
         {

@@ -274,7 +274,6 @@ impl Table {
                 Write::Hold => row.place = Place::Held,
                 Write::Release => {}
                 Write::RetryHook(_) => unreachable!("no simulated relay has a hook"),
-                Query::ClaimExpired { .. } => unreachable!("no simulated message has a deadline"),
             }
         }
         unsettled

@@ -31,7 +31,8 @@ const FRAGMENTS: &[(&str, &str)] = &[
     ),
     // Whether a dead letter parks its ordering key: the condition of `outbox_dead_letters_parking`.
     ("{parks}", "ordering_key IS NOT NULL AND discarded_at IS NULL AND reason <> 'expired'"),
-    // The body of the trigger of `outbox_cancel`, and its parts.
+    // The body of the trigger of `outbox_cancel`, and its parts. It avoids `= ANY(ARRAY(`, whose
+    // translation an older SQLite takes for a single value.
     ("{cancel}", include_str!("../../migrations/0002_cancel.sql")),
     (
         "{withdraw}",

@@ -24,7 +24,8 @@ pub(crate) enum Whereabouts {
 }
 
 /// One statement, so one snapshot. Each part is answered from an index, which is why some counts
-/// are differences.
+/// are differences. Parked rows are counted key by key: with stale statistics, Postgres may plan a
+/// join that takes quadratic time.
 const STATS: &str = "
     WITH parking AS MATERIALIZED (
         SELECT DISTINCT lane, ordering_key FROM outbox_dead_letters
@@ -40,10 +41,10 @@ const STATS: &str = "
         (SELECT count(*) FROM outbox_messages WHERE first_due_at IS NOT NULL AND lane <= 0),
         (SELECT count(*) FROM outbox_messages WHERE place <= 1 AND lane = 0 AND {range} = 1 AND due_at > {now})
           - (SELECT count(*) FROM outbox_messages WHERE first_due_at IS NOT NULL AND lane = 0 AND due_at > {now}),
-        (SELECT count(*) FROM parking AS p CROSS JOIN outbox_messages AS m
-         WHERE p.lane = 0 AND m.lane = 0 AND m.ordering_key = p.ordering_key AND m.place = {in_line})
-          + (SELECT count(*) FROM parking AS p CROSS JOIN outbox_messages AS m
-             WHERE p.lane = 0 AND m.lane = 0 AND m.ordering_key = p.ordering_key AND m.place > 0),
+        (SELECT CAST(sum(
+            (SELECT count(*) FROM outbox_messages WHERE lane = 0 AND ordering_key = p.ordering_key AND place = {in_line})
+            + (SELECT count(*) FROM outbox_messages WHERE lane = 0 AND ordering_key = p.ordering_key AND place > 0)
+         ) AS BIGINT) FROM parking AS p WHERE p.lane = 0),
         (SELECT count(*) FROM parking),
         (SELECT count(*) FROM outbox_dead_letters WHERE discarded_at IS NULL),
         (SELECT CASE WHEN min(due) > {now} THEN 0 ELSE {now} - min(due) END FROM (

@@ -10,6 +10,7 @@ on_both!(
     a_retrying_message_that_expires_frees_its_key,
     a_message_that_expires_in_a_consumer_is_not_handled_and_frees_its_key,
     a_late_delivery_reaches_no_handler_of_a_batch_or_without_the_inbox,
+    a_deadline_that_passes_while_a_batch_fails_keeps_the_message_from_its_half,
     the_replay_of_a_message_that_expired_in_its_queue_has_no_deadline,
     cancelling_by_reference_takes_every_match_but_nothing_that_was_received,
 );
@@ -106,6 +107,30 @@ async fn a_late_delivery_reaches_no_handler_of_a_batch_or_without_the_inbox<DB: 
         assert_eq!(ended(), (2, 1));
     }
     assert_eq!(w.dead_ids().await, ["1", "1"]);
+}
+
+async fn a_deadline_that_passes_while_a_batch_fails_keeps_the_message_from_its_half<DB: TestDb>(
+    w: &World<DB>,
+) {
+    w.queue("q").await;
+    let deadline = std::time::SystemTime::now() + ms(4000);
+    w.enqueue([w.step("q", "key", 0), w.step("q", "key", 1).with_expires_at(deadline)]).await;
+    let _relay = w.start().await;
+    w.until_depth("q", 2).await;
+    let consumer = w.consumer("q").await.start_batch(move |_, batch| {
+        Box::pin(async move {
+            // The first call outlasts the deadline, and fails unless it has only the first message.
+            tokio::time::sleep(
+                deadline.duration_since(std::time::SystemTime::now()).unwrap_or_default() + ms(300),
+            )
+            .await;
+            if batch.len() > 1 { Err("too many".into()) } else { Ok(()) }
+        })
+    });
+    let consumer = consumer.await.unwrap();
+    let ended = || (consumer.health().handled, consumer.health().dead_lettered);
+    until("both have ended", async || ended().0 + ended().1 == 2).await;
+    assert_eq!(w.dead_ids().await, ["key 1"]);
 }
 
 async fn the_replay_of_a_message_that_expired_in_its_queue_has_no_deadline<DB: TestDb>(

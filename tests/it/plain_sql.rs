@@ -67,6 +67,11 @@ async fn what_sql_can_check_fails_the_statement_and_names_the_column<DB: TestDb>
             ("routing_key, text, send_at", "'q', '', 'soon'".into(), ": send_at "),
             ("routing_key, text, send_at", "'q', '', julianday('now')".into(), ": send_at "),
             ("routing_key, text, ordering_key", "'q', '', x'ff'".into(), ": ordering_key "),
+            (
+                "routing_key, text, ordering_key",
+                "'q', '', CAST(x'636166e9' AS TEXT)".into(),
+                "not UTF-8",
+            ),
             ("routing_key, text, id", "'q', '', 'a' || char(0)".into(), ": id "),
             ("routing_key, text, allow_unroutable", "'q', '', 'no'".into(), ": allow_unroutable "),
         ]);
@@ -93,6 +98,7 @@ async fn what_only_the_relay_can_check_becomes_an_invalid_letter<DB: TestDb>(w: 
         ("headers", r#"{"CC": "q"}"#, "must be an array"),
         ("headers", r#"{"x-delay": 1}"#, "x-delay"),
         ("headers", &too_large, "fit one frame"),
+        ("headers", r#"{"$serde_json::private::RawValue": "1"}"#, "RawValue"),
         ("headers", "{}", ""),
     ];
     for (id, (column, value, _)) in cases.iter().enumerate() {
@@ -103,9 +109,9 @@ async fn what_only_the_relay_can_check_becomes_an_invalid_letter<DB: TestDb>(w: 
         .await;
     }
     assert_eq!(w.cli("relay --until-empty").await.code, 3);
-    assert_eq!(w.take_ids("q").await, ["7"]);
+    assert_eq!(w.take_ids("q").await, ["8"]);
     let dead = w.dead().await;
-    assert_eq!(dead.len(), 7);
+    assert_eq!(dead.len(), 8);
     for (letter, (_, value, said)) in dead.iter().zip(cases) {
         assert_eq!((letter.reason, letter.message.body()), (Reason::Invalid, &b"the body"[..]));
         assert!(letter.detail.contains(said), "{}", letter.detail);

@@ -114,6 +114,8 @@ fn a_bad_key_or_value_is_named_with_its_line_and_nothing_starts() {
             ("database_url = postgres://u:secret@h", 1, ""),
             ("database_url = 'mysql://u:secret@h'", 1, "bad database URL"),
             ("[broker]\nurls = ['http://u:secret@h']", 2, "bad broker URL"),
+            ("broker = 'amqp://u:secret@h'", 1, "expected a [table]"),
+            ("[broker]\ncert = '-----BEGIN secret'", 2, "not its text"),
             ("[broker]\nurls = 1", 2, "a URL in quotes"),
             ("[broker]\nca = 'missing.pem'", 2, "missing.pem"),
             ("[broker]\ncert = 'sidecar.toml'", 2, "must be PEM"),

@@ -28,7 +28,7 @@ pub struct Config {
     database_url: Option<Spanned<Secret>>,
     name: Option<Spanned<String>>,
     broker: BrokerKeys,
-    pub definitions: Option<Spanned<PathBuf>>,
+    pub definitions: Option<Spanned<FilePath>>,
     pub lease: Option<Timeout>,
     pub confirm_timeout: Option<Timeout>,
     pub window: Option<Window>,
@@ -46,9 +46,9 @@ pub struct Config {
 #[serde(default, deny_unknown_fields)]
 struct BrokerKeys {
     urls: Option<Spanned<Urls>>,
-    ca: Option<Spanned<PathBuf>>,
-    cert: Option<Spanned<PathBuf>>,
-    key: Option<Spanned<PathBuf>>,
+    ca: Option<Spanned<FilePath>>,
+    cert: Option<Spanned<FilePath>>,
+    key: Option<Spanned<FilePath>>,
 }
 
 #[derive(Deserialize)]
@@ -153,6 +153,30 @@ impl TryFrom<String> for Name {
     }
 }
 
+/// serde quotes a value that has the wrong type, which may be a URL with its password.
+fn without_the_value(complaint: &str) -> String {
+    match complaint.rsplit_once(", expected ").filter(|_| complaint.starts_with("invalid type")) {
+        Some((_, expected)) if expected.starts_with("struct") => "expected a [table]".to_owned(),
+        Some((_, expected)) => format!("expected {expected}"),
+        None => complaint.to_owned(),
+    }
+}
+
+/// A file's path. Errors quote it, so a key that was pasted in its place is refused first.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct FilePath(String);
+
+impl TryFrom<String> for FilePath {
+    type Error = &'static str;
+
+    fn try_from(path: String) -> Result<Self, Self::Error> {
+        (!path.contains("-----BEGIN"))
+            .then_some(Self(path))
+            .ok_or("give the file's path, not its text")
+    }
+}
+
 impl Config {
     /// Reads the file, and gives `target` what the flags and the environment have left out.
     pub fn load(path: &Path, target: &mut Target) -> Result<Self> {
@@ -162,7 +186,7 @@ impl Config {
         let source = Self { path: path.to_owned(), text, ..Self::default() };
         let config = source.at(
             parsed.as_ref().err().and_then(toml::de::Error::span).unwrap_or_default(),
-            parsed.map_err(|error| error.message().to_owned()),
+            parsed.map_err(|error| without_the_value(error.message())),
         )?;
         let config = Self { path: source.path, text: source.text, ..config };
         config.check_values()?;
@@ -179,8 +203,8 @@ impl Config {
     }
 
     /// A path in the file is relative to the file.
-    pub fn resolve(&self, path: &Spanned<PathBuf>) -> PathBuf {
-        self.path.parent().unwrap_or(Path::new("")).join(path.get_ref())
+    pub fn resolve(&self, path: &Spanned<FilePath>) -> PathBuf {
+        self.path.parent().unwrap_or(Path::new("")).join(&path.get_ref().0)
     }
 
     fn check_values(&self) -> Result<()> {
