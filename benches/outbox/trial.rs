@@ -167,9 +167,7 @@ impl<DB: TestDb> Trial<'_, DB> {
             Kind::Bare(unconfirmed) => self.bare(unconfirmed).await,
             Kind::Drain => self.drain().await,
             Kind::Publish { tasks, batch } => self.publish(tasks, batch).await,
-            Kind::Transactions(Writer::PlainRows) => {
-                return self.transactions(Writer::PlainRows).await;
-            }
+            Kind::Commits(writer) => return self.transactions(writer).await,
             Kind::Transactions(writer) => self.transactions(writer).await,
             Kind::InsertSelect => return self.insert_select().await,
             Kind::Latency { gap, other_process } => {
@@ -338,7 +336,7 @@ impl<DB: TestDb> Trial<'_, DB> {
 
     async fn transactions(&self, writer: Writer) -> Figures {
         let (outbox, source) = (Outbox::new(self.pool(WRITERS as u32).await), self.source.clone());
-        let publisher = if writer == Writer::PlainRows {
+        let publisher = if self.job.kind == Kind::Commits(writer) {
             None
         } else {
             Some(connected(self.builder(&outbox).await).await)

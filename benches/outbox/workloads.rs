@@ -15,6 +15,8 @@ pub enum Kind {
     },
     /// 16 writers commit a business row and a message, until all is confirmed and deleted.
     Transactions(Writer),
+    /// The same writers, with no relay.
+    Commits(Writer),
     /// One `INSERT … SELECT` into `outbox_enqueue`, with no relay.
     InsertSelect,
     /// From commit to consumer, with this many milliseconds between commits.
@@ -37,7 +39,7 @@ pub enum Writer {
     Sql,
     /// A statement from `SqlOutbox`.
     AnyDriver,
-    /// A plain row in place of the message, and no relay.
+    /// A plain row in place of the message.
     PlainRows,
 }
 
@@ -148,6 +150,7 @@ pub fn all() -> Vec<Workload> {
     let alone = |name, job| Workload { name, job, baseline: None, rivals: &[] };
     let publish = |tasks, batch| Job { kind: Kind::Publish { tasks, batch }, ..drain };
     let transactions = |writer| Job { kind: Kind::Transactions(writer), messages: 12_000, ..drain };
+    let commits = |writer| Job { kind: Kind::Commits(writer), ..transactions(writer) };
     let insert_select = |name, extra| {
         let job = |messages| Job { kind: Kind::InsertSelect, messages, extra, ..drain };
         beside(name, job(1_000_000), job(100_000))
@@ -180,7 +183,7 @@ pub fn all() -> Vec<Workload> {
         beside_bare("publish-all", publish(1, 1000)),
         Workload {
             rivals: TRANSACTION_RIVALS,
-            ..beside("transactions", transactions(Writer::Library), transactions(Writer::PlainRows))
+            ..beside("transactions", transactions(Writer::Library), commits(Writer::PlainRows))
         },
         beside("transactions-sql", transactions(Writer::Sql), transactions(Writer::Library)),
         beside(
@@ -188,6 +191,7 @@ pub fn all() -> Vec<Workload> {
             transactions(Writer::AnyDriver),
             transactions(Writer::Library),
         ),
+        beside("commits-sql", commits(Writer::Sql), commits(Writer::Library)),
         insert_select("insert-select", Extra::None),
         insert_select("insert-select-idempotent", Extra::IdempotencyKey),
         Workload { rivals: LATENCY_RIVALS, ..alone("latency", latency(5, 1000, false)) },

@@ -176,57 +176,48 @@ BEGIN
     RETURN false;
 END $$;
 
--- Postgres prepares each expression anew in every transaction, so a message pays only for the
--- columns that it uses.
+-- Postgres prepares each expression anew in every transaction, so the checks are nested: a message
+-- pays only for the columns that it uses.
 CREATE FUNCTION outbox_enqueue_row() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER AS $$
 DECLARE
     written bigint := {now};
-    due bigint := written;
+    due bigint;
     deadline bigint;
-    stored bytea;
     stored_seq bigint;
 BEGIN
-    IF num_nonnulls(NEW.body, NEW.text, NEW.json) <> 1 THEN
-        PERFORM outbox_refuse('give exactly one of body, text and json');
-    END IF;
-    IF NEW.json IS NOT NULL THEN
-        IF outbox_json_type(NEW.json) = 'invalid' THEN
-            PERFORM outbox_refuse('json is not valid JSON');
-        END IF;
-        NEW.body := convert_to(NEW.json, 'UTF8');
-        stored := '{"is_json":true}';
-    ELSE
-        NEW.body := coalesce(NEW.body, convert_to(NEW.text, 'UTF8'));
-        stored := coalesce(NEW.amqp_properties, '{"is_json":false}');
-    END IF;
-    IF (octet_length(NEW.routing_key) <= 255 AND octet_length(NEW.body) <= 16777216
-        AND coalesce(octet_length(NEW.exchange) <= 255, true)) IS NOT TRUE THEN
+    IF (num_nonnulls(NEW.body, NEW.text, NEW.json) = 1 AND octet_length(NEW.routing_key) <= 255
+        AND coalesce(octet_length(NEW.body), octet_length(coalesce(NEW.text, NEW.json))) <= 16777216
+        AND coalesce(octet_length(NEW.exchange), 0) <= 255) IS NOT TRUE THEN
         PERFORM outbox_refuse(CASE
+            WHEN num_nonnulls(NEW.body, NEW.text, NEW.json) <> 1 THEN 'give exactly one of body, text and json'
             WHEN NEW.routing_key IS NULL THEN 'routing_key is required'
             WHEN octet_length(NEW.routing_key) > 255 THEN 'routing_key is over 255 bytes'
             WHEN octet_length(NEW.exchange) > 255 THEN 'exchange is over 255 bytes'
             ELSE 'body, text or json is over 16 MiB' END);
     END IF;
-    IF coalesce(NEW.headers, NEW.properties, NEW.reference) IS NOT NULL AND NEW.amqp_properties IS NULL THEN
-        IF octet_length(NEW.headers) > 786432 OR outbox_json_type(NEW.headers) <> 'object' THEN
-            PERFORM outbox_refuse('headers must be a JSON object that fits in 128 KiB');
-        ELSIF octet_length(NEW.properties) > 786432 OR outbox_json_type(NEW.properties) <> 'object' THEN
-            PERFORM outbox_refuse('properties must be a JSON object that fits in 128 KiB');
+    IF coalesce(NEW.json, NEW.headers, NEW.properties, NEW.id, NEW.ordering_key, NEW.idempotency_key,
+                NEW.reference) IS NOT NULL THEN
+        IF NEW.json IS NOT NULL AND outbox_json_type(NEW.json) = 'invalid' THEN
+            PERFORM outbox_refuse('json is not valid JSON');
         END IF;
-        NEW.id := coalesce(NEW.id, CAST(NEW.properties AS json) ->> 'message_id');
-        stored := convert_to(CAST(json_build_object(
-            'is_json', NEW.json IS NOT NULL, 'reference', NEW.reference,
-            'headers', CAST(NEW.headers AS json), 'properties', CAST(NEW.properties AS json)) AS text), 'UTF8');
-    END IF;
-    IF coalesce(NEW.id, NEW.ordering_key, NEW.idempotency_key, NEW.reference) IS NOT NULL THEN
-        IF NEW.id = '' OR octet_length(NEW.id) > 255 THEN
-            PERFORM outbox_refuse('id must be 1 to 255 bytes');
-        ELSIF NEW.ordering_key = '' OR octet_length(NEW.ordering_key) > 255 THEN
-            PERFORM outbox_refuse('ordering_key must be 1 to 255 bytes');
-        ELSIF NEW.idempotency_key = '' OR octet_length(NEW.idempotency_key) > 255 THEN
-            PERFORM outbox_refuse('idempotency_key must be 1 to 255 bytes');
-        ELSIF NEW.reference = '' OR octet_length(NEW.reference) > 255 THEN
-            PERFORM outbox_refuse('reference must be 1 to 255 bytes');
+        IF coalesce(NEW.headers, NEW.properties, NEW.reference) IS NOT NULL AND NEW.amqp_properties IS NULL THEN
+            IF octet_length(NEW.headers) > 786432 OR outbox_json_type(NEW.headers) <> 'object' THEN
+                PERFORM outbox_refuse('headers must be a JSON object that fits in 128 KiB');
+            ELSIF octet_length(NEW.properties) > 786432 OR outbox_json_type(NEW.properties) <> 'object' THEN
+                PERFORM outbox_refuse('properties must be a JSON object that fits in 128 KiB');
+            END IF;
+            NEW.id := coalesce(NEW.id, CAST(NEW.properties AS json) ->> 'message_id');
+            NEW.amqp_properties := convert_to(CAST(json_build_object(
+                'is_json', NEW.json IS NOT NULL, 'reference', NEW.reference,
+                'headers', CAST(NEW.headers AS json), 'properties', CAST(NEW.properties AS json)) AS text), 'UTF8');
+        END IF;
+        IF '' IN (NEW.id, NEW.ordering_key, NEW.idempotency_key, NEW.reference)
+           OR greatest(octet_length(NEW.id), octet_length(NEW.ordering_key),
+                       octet_length(NEW.idempotency_key), octet_length(NEW.reference)) > 255 THEN
+            PERFORM outbox_refuse(name || ' must be 1 to 255 bytes')
+            FROM (VALUES ('id', NEW.id), ('ordering_key', NEW.ordering_key),
+                         ('idempotency_key', NEW.idempotency_key), ('reference', NEW.reference)) AS given (name, value)
+            WHERE octet_length(value) NOT BETWEEN 1 AND 255;
         END IF;
     END IF;
     IF coalesce(NEW.send_at, NEW.expires_at) IS NOT NULL THEN
@@ -244,15 +235,18 @@ BEGIN
             deadline := greatest(round(date_part('epoch', NEW.expires_at) * 1000), 0);
         END IF;
     END IF;
-    -- A UUIDv7: the time, the version, and the end of a random UUID.
-    NEW.id := coalesce(NEW.id, overlay(lpad(to_hex(written), 12, '0') PLACING '-' FROM 9 FOR 0)
-                               || '-7' || substr(CAST(gen_random_uuid() AS text), 16));
     INSERT INTO outbox_messages (token, lease_until, enqueued_at, due_at, mandatory, id, exchange,
         routing_key, ordering_key, idempotency_key, reference, expires_at, properties, body)
-    VALUES ({never_claimed}, written, written, due, NEW.allow_unroutable IS NOT TRUE, NEW.id,
+    VALUES ({never_claimed}, written, written, coalesce(due, written), NEW.allow_unroutable IS NOT TRUE,
+        -- A UUIDv7: the time, which has 11 hex digits, the version, and the end of a random UUID.
+        coalesce(NEW.id, format('0%s-%s-7%s', to_hex(written >> 16), right(to_hex(written), 4),
+                                right(CAST(gen_random_uuid() AS text), 21))),
         coalesce(NEW.exchange, ''), NEW.routing_key, NEW.ordering_key, NEW.idempotency_key,
-        NEW.reference, deadline, stored, NEW.body)
-    RETURNING seq INTO stored_seq;
+        NEW.reference, deadline,
+        coalesce(NEW.amqp_properties, CASE WHEN NEW.json IS NULL THEN bytea '{"is_json":false}'
+                                           ELSE bytea '{"is_json":true}' END),
+        coalesce(NEW.body, convert_to(coalesce(NEW.text, NEW.json), 'UTF8')))
+    RETURNING seq, id INTO stored_seq, NEW.id;
     IF NEW.idempotency_key IS NOT NULL THEN
         IF NOT outbox_take_key(NEW.idempotency_key, NEW.id, stored_seq) THEN
             RETURN NULL;
