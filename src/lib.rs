@@ -73,6 +73,7 @@ mod manual {
     }
     pages! {
         readme "../README.md"
+        any_program "../docs/any-program.md"
         consuming "../docs/consuming.md"
         from_lapin "../docs/from-lapin.md"
         operations "../docs/operations.md"
