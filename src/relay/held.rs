@@ -188,14 +188,14 @@ impl Held {
             for_exchange = (closed && circuit.failures_in_a_row() == 1)
                 .then_some(Tolerance { failures: ROUTING_KEYS_TO_JUDGE, ..tolerance });
         }
-        if let Some(tolerance) = for_exchange {
-            if fail(&mut self.by_exchange, to.exchange.clone(), tolerance, now).is_open() {
-                self.has_changed = true;
-                // The exchange's circuit breaker will hear the answers that these are waiting for.
-                self.by_destination.retain(|other, breaker| {
-                    other.exchange != to.exchange || breaker.circuit.unanswered() == 0
-                });
-            }
+        if let Some(tolerance) = for_exchange
+            && fail(&mut self.by_exchange, to.exchange.clone(), tolerance, now).is_open()
+        {
+            self.has_changed = true;
+            // The exchange's circuit breaker will hear the answers that these are waiting for.
+            self.by_destination.retain(|other, breaker| {
+                other.exchange != to.exchange || breaker.circuit.unanswered() == 0
+            });
         }
         if self.has_changed {
             self.start_scan();

@@ -81,12 +81,11 @@ impl<DB: Database> Session<'_, '_, DB> {
                 break;
             }
             let keys: Vec<_> = wanted.keys().map(ToString::to_string).collect();
-            let sql = format!(
-                "SELECT name, id, seq, {{now}} - stored_at, expires_at <= {{now}} AND NOT {{is_waiting}}
-                 FROM outbox_idempotency_keys WHERE name = ANY($1)"
-            );
+            let sql =
+                "SELECT name, id, seq, {now} - stored_at, expires_at <= {now} AND NOT {is_waiting}
+                       FROM outbox_idempotency_keys WHERE name = ANY($1)";
             let mut expired = Vec::new();
-            for row in self.fetch(Sql::Fresh(&sql), &[Param::Texts(&keys)]).await? {
+            for row in self.fetch(Sql::Fresh(sql), &[Param::Texts(&keys)]).await? {
                 let key = row.text(0)?;
                 if row.flag(4)? {
                     expired.push(key);

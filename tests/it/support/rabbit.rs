@@ -223,8 +223,10 @@ impl Rabbit {
             self.manage("DELETE", &format!("vhosts/{name}"), Value::Null).await;
         }
         // RabbitMQ can crash a channel that deletes a quorum queue which it is still consuming from.
-        let _ = self.channel.close(200, "done".into()).await;
-        let channel = self.connection.create_channel().await.unwrap();
+        // And lapin can fail a connection whose channel closes while a dropped consumer is cancelled.
+        let _ = self.connection.close(200, "done".into()).await;
+        let connection = Connection::connect(&self.url, Default::default()).await.unwrap();
+        let channel = connection.create_channel().await.unwrap();
         for queue in self.queues.into_inner() {
             channel.queue_delete(queue.into(), Default::default()).await.unwrap();
         }
