@@ -52,7 +52,7 @@ macro_rules! plain_sql {
         fn run_statement(conn: &mut Self::Connection, insert: Statement) -> BoxFuture<'_, ()> {
             let query = sqlx::query(AssertSqlSafe(insert.sql)).bind(insert.fields);
             let done = query.bind(insert.properties).bind(insert.body).execute(conn);
-            Box::pin(async { drop(done.await.unwrap()) })
+            Box::pin(async { assert!(done.await.unwrap().rows_affected() <= 1) })
         }
 
         plain_sql!(ints i64);

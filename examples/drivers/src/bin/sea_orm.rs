@@ -4,7 +4,7 @@
 
 use anyhow::{Context, Result};
 use lapin_outbox::{Message, SqlOutbox};
-use sea_orm::{ConnectionTrait, Database, DbBackend::Postgres, Statement, TransactionTrait};
+use sea_orm::{ConnectionTrait, Database, DatabaseBackend::Postgres, Statement, TransactionTrait};
 
 #[tokio::main]
 async fn main() -> Result<()> {
