@@ -132,22 +132,22 @@ impl Window {
         room.rows >= batch.rows && room.bytes >= batch.bytes
     }
 
-    /// Rows that wait behind slow keys must leave a batch's room to other keys.
-    fn most_behind(&self) -> usize {
-        self.limit.rows - self.batch().rows
+    /// Rows that wait behind slow keys must leave half the window to other keys.
+    fn most_behind(&self) -> Budget {
+        Budget { rows: self.limit.rows / 2, bytes: self.limit.bytes / 2 }
     }
 
     pub(super) fn room_behind(&self) -> usize {
-        self.most_behind().saturating_sub(self.behind)
+        self.most_behind().rows.saturating_sub(self.behind)
     }
 
     /// How much may wait behind one key's first row, while `other_keys` that have no run want theirs
     /// too. No one key may take the room that a few others would need.
     pub(super) fn share_behind(&self, other_keys: usize) -> Budget {
-        let (keys, batch) = ((self.runs.len() + other_keys).max(1), self.batch());
+        let (keys, most) = ((self.runs.len() + other_keys).max(1), self.most_behind());
         Budget {
-            rows: (self.most_behind() / keys).min(batch.rows.div_ceil(BATCHES_PER_WINDOW) - 1),
-            bytes: (self.limit.bytes - batch.bytes) / keys,
+            rows: (most.rows / keys).min(self.batch().rows.div_ceil(BATCHES_PER_WINDOW) - 1),
+            bytes: most.bytes / keys,
         }
     }
 
