@@ -1,4 +1,4 @@
-//! An order service on axum and Postgres, with a health route, the dashboard and graceful shutdown:
+//! An order service on axum and Postgres, with liveness and readiness routes, the dashboard and graceful shutdown:
 //!
 //!     scripts/with-services cargo run --features dashboard --example order_service
 //!     curl localhost:3000/orders --json '{"item": "book"}'
@@ -44,7 +44,10 @@ async fn main() -> Result<()> {
         .start()
         .await?;
 
-    let mut app = Router::new().route("/orders", post(place_order)).route("/healthz", get(health));
+    let mut app = Router::new()
+        .route("/orders", post(place_order))
+        .route("/healthz", get(health))
+        .route("/readyz", get(readiness));
     if let Ok(password) = setting("DASHBOARD_PASSWORD") {
         app = app.nest("/admin/outbox", dashboard::router(outbox, Access::password(password)?));
     }
@@ -91,6 +94,11 @@ async fn health(State(publisher): State<Publisher>) -> (StatusCode, Json<Value>)
     let health = publisher.health();
     let status = if health.running { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     (status, Json(json!({"broker": health.broker.to_string(), "confirmed": health.confirmed})))
+}
+
+/// Takes this replica out of the load balancer while it cannot store an order.
+async fn readiness(State(publisher): State<Publisher>) -> StatusCode {
+    if publisher.health().is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }
 
 struct Failed(anyhow::Error);

@@ -36,6 +36,8 @@
 //! | keep order, delay, or drop duplicates | [`Message::with_ordering_key`], [`Message::with_delay`], [`Message::with_idempotency_key`] |
 //! | cancel by a business reference, or set a deadline | [`Message::with_reference`], [`Message::with_expires_in`] |
 //! | decide what follows a failure | [`RetryPolicy`], [`FailureHandler`] |
+//! | ask where a message is, or what is running | [`Outbox::find`], [`Outbox::relays`] |
+//! | steer a running outbox | [`Outbox::pause`], [`Outbox::retry`], [`Outbox::redirect`], [`Outbox::resend`], [`Outbox::erase`] |
 //! | see and replay what was given up on | [`DeadLetters`] |
 //! | declare queues, with their safety nets | [`Topology`], [`Archiver`] |
 //! | handle each message once, in its key's order | [`Consumer`], [`ConsumerBuilder::start_batch`] |
@@ -55,7 +57,7 @@
 //! |---|---|
 //! | `postgres`, `sqlite`, `rustls` | The databases, and TLS. On by default |
 //! | `metrics`, `opentelemetry` | Metrics through the `metrics` facade; trace context in headers |
-//! | `dashboard` | The module `dashboard`: web pages on which to see and replay dead letters |
+//! | `dashboard` | The module `dashboard`: web pages on which to follow messages and steer the outbox |
 //! | `testing` | The module `testing`: assertions and a fake broker, for your own tests |
 //! | `cli` | The `lapin-outbox` command, and the module `definitions`, which reads RabbitMQ's exports |
 //!
@@ -90,6 +92,7 @@ mod dead_letters;
 mod error;
 mod message;
 mod model;
+mod operations;
 mod outbox;
 mod publisher;
 mod relay;
@@ -114,12 +117,16 @@ pub use message::{Destination, HeaderValue, Message};
 pub use model::delivery::Delivery;
 pub use model::event::{Event, Events, MessageInfo};
 pub use model::failure::{Failure, Reason};
+pub use model::filter::Filter;
+pub use model::found::{Ahead, Found, FoundPage};
 pub use model::health::{BrokerState, ConsumerHealth, Health, HeldBack};
-pub use model::letter::{DeadLetter, DeadLetterPage, Filter};
+pub use model::letter::{DeadLetter, DeadLetterPage, Discard};
 pub use model::outcome::{Cancellation, ConsumerShutdownReport, Enqueued, Outcome, ShutdownReport};
 pub use model::policy::{Decision, FailureHandler, RetryPolicy};
-pub use model::settings::{Setting, Settings};
+pub use model::settings::{Pause, Setting, Settings};
+pub use model::state::State;
 pub use model::stats::{FailureGroup, ParkedKey, Stats, Stuck};
+pub use model::worker::{LastError, Totals, Worker};
 pub use outbox::Outbox;
 pub use publisher::{PublisherBuilder, Receipt, ReliablePublisher};
 pub use sql_outbox::{SqlOutbox, Statement};

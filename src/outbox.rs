@@ -41,6 +41,7 @@ pub struct Outbox<DB: Database> {
     pub(crate) notifier: Arc<Notifier>,
     pub(crate) max_body_size: usize,
     pub(crate) keep_keys: Duration,
+    pub(crate) progress: Option<Arc<dyn Fn(u64) + Send + Sync>>,
 }
 
 #[cfg(feature = "sqlite")]
@@ -70,7 +71,13 @@ impl<DB: Database> Outbox<DB> {
     pub fn new(pool: Pool<DB>) -> Self {
         let store = Arc::new(Store::new(pool));
         let (max_body_size, keep_keys) = (DEFAULT_MAX_BODY_SIZE, Duration::from_secs(24 * 3600));
-        Self { notifier: Notifier::shared(store.identity()), store, max_body_size, keep_keys }
+        Self {
+            notifier: Notifier::shared(store.identity()),
+            store,
+            max_body_size,
+            keep_keys,
+            progress: None,
+        }
     }
 
     /// Another outbox in the same database. The name prefixes its tables: 1 to 32 of `a-z`, `0-9`
@@ -81,7 +88,11 @@ impl<DB: Database> Outbox<DB> {
     }
 
     fn with_store(&self, store: Store<DB>) -> Self {
-        Self { notifier: Notifier::shared(store.identity()), store: Arc::new(store), ..*self }
+        Self {
+            notifier: Notifier::shared(store.identity()),
+            store: Arc::new(store),
+            ..self.clone()
+        }
     }
 
     /// Refuses bodies over this many bytes. The default, 16 MiB, is also the broker's.
@@ -238,7 +249,12 @@ impl<DB: Database> Outbox<DB> {
 
 impl<DB: Database> Clone for Outbox<DB> {
     fn clone(&self) -> Self {
-        Self { store: self.store.clone(), notifier: self.notifier.clone(), ..*self }
+        Self {
+            store: self.store.clone(),
+            notifier: self.notifier.clone(),
+            progress: self.progress.clone(),
+            ..*self
+        }
     }
 }
 

@@ -61,6 +61,11 @@ pub(crate) const HEARTBEATS_PER_LEASE: u32 = 4;
 pub(crate) const CERTAINLY_DEAD: Duration = ms(60_000);
 /// The rest between rounds of pruning and repair.
 pub(crate) const HOUSEKEEPING: Duration = ms(5000);
+/// How often a worker makes sure that this minute's backlog has been counted: twice, to miss none.
+pub(crate) const BACKLOG_SAMPLE: Duration = ms(25_000);
+/// How long an outbox refuses all work once its SQLite file has moved. Every worker must have noticed
+/// before any of them reads the next file.
+pub(crate) const FILE_CHANGE_PAUSE: Duration = ms(1100);
 
 // Waiting for the database.
 
@@ -150,6 +155,8 @@ const _: () = assert!(BUSY_POLL.as_millis() < CLAIM_SPACING.as_millis());
 const _: () = assert!(SETTLE_SPACING.as_millis() <= IDLE_POLL.as_millis());
 // A changed setting takes effect within two seconds.
 const _: () = assert!(HEARTBEAT.as_millis() + DATABASE_BACKOFF[1].as_millis() <= 2000);
+// A worker looks at its file at least as often as it sends a heartbeat.
+const _: () = assert!(HEARTBEAT.as_millis() < FILE_CHANGE_PAUSE.as_millis());
 // The server gives up first, or backends would pile up behind a lock.
 const _: () = assert!(SERVER_DEADLINE.as_millis() < STATEMENT_DEADLINE.as_millis());
 // The server must not end a transaction while the hook still has time.

@@ -10,7 +10,9 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lapin::options::BasicPublishOptions;
 use lapin::{Confirmation, Connection};
-use lapin_outbox::{Broker, Message, Outbox, PublisherBuilder, ReliablePublisher, SqlOutbox};
+use lapin_outbox::{
+    Broker, Message, Outbox, PublisherBuilder, ReliablePublisher, Setting, SqlOutbox,
+};
 use sqlx::Pool;
 use sqlx::pool::PoolOptions;
 use tokio::time::sleep;
@@ -291,9 +293,14 @@ impl<DB: TestDb> Trial<'_, DB> {
         if DB::POSTGRES {
             self.w.sql("ANALYZE outbox_messages").await;
         }
+        let keep_sent = (self.job.extra == Extra::KeepSent).then_some(ms(86_400_000));
+        self.w.outbox.set(Setting::KeepSent(keep_sent)).await.unwrap();
         let builder = self.builder(&self.w.outbox).await;
         let stopwatch = Stopwatch::start();
-        self.settle(builder.start().await.unwrap(), stopwatch).await
+        let figures = self.settle(builder.start().await.unwrap(), stopwatch).await;
+        let kept = self.w.count("outbox_sent").await as usize;
+        assert_eq!(kept, keep_sent.map_or(0, |_| self.job.messages));
+        figures
     }
 
     async fn read_and_delete(&self) -> Figures {

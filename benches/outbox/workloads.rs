@@ -77,6 +77,8 @@ pub enum Extra {
     Headers(usize),
     UniqueRoutingKey,
     ConfirmHook,
+    /// The setting `keep-sent` is on, and keeps all that is timed.
+    KeepSent,
     /// In milliseconds. Latency then counts from when the message is due.
     Delay(u64),
 }
@@ -218,6 +220,7 @@ pub fn all() -> Vec<Workload> {
             publish(64, 1),
         ),
         beside_drain("hook", Job { extra: Extra::ConfirmHook, ..drain }),
+        beside_drain("keep-sent", Job { extra: Extra::KeepSent, ..drain }),
         beside_bare("headers", Job { messages: 30_000, extra: Extra::Headers(30), ..drain }),
         beside_bare("unique-routes", Job { extra: Extra::UniqueRoutingKey, ..drain }),
         consume("consume-inbox", drain, 10_000, Reader::Consumer { inbox: true }, true),

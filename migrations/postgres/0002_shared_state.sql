@@ -25,7 +25,13 @@ ALTER TABLE outbox_messages
     ADD idempotency_key TEXT COLLATE "C",
     -- A copy of the header x-outbox-reference.
     ADD reference TEXT COLLATE "C",
-    ADD expires_at BIGINT;
+    ADD expires_at BIGINT,
+    -- 1 for a copy of a kept message, which is not kept again, and which no confirm hook sees.
+    ADD is_resend BIGINT,
+    -- Copies from `history`, to filter and group by: the last failure's reason, and two times.
+    ADD reason TEXT COLLATE "C",
+    ADD first_failed_at BIGINT,
+    ADD failed_at BIGINT;
 
 DROP INDEX outbox_messages_due, outbox_messages_keyed_due, outbox_messages_key,
     outbox_messages_retrying;
@@ -47,7 +53,7 @@ CREATE INDEX outbox_messages_held ON outbox_messages (exchange, routing_key, seq
     WHERE place = 3;
 CREATE INDEX outbox_messages_retrying ON outbox_messages (lane, first_due_at, due_at)
     WHERE first_due_at IS NOT NULL;
-CREATE INDEX outbox_messages_reference ON outbox_messages (reference) WHERE reference IS NOT NULL;
+CREATE INDEX outbox_messages_reference ON outbox_messages (reference, seq) WHERE reference IS NOT NULL;
 CREATE INDEX outbox_messages_deadline ON outbox_messages (lane, expires_at) WHERE expires_at IS NOT NULL;
 
 ALTER TABLE outbox_dead_letters
@@ -57,11 +63,17 @@ ALTER TABLE outbox_dead_letters
     ADD origin_exchange TEXT COLLATE "C",
     ADD origin_routing_key TEXT COLLATE "C",
     ADD idempotency_key TEXT COLLATE "C",
-    ADD reference TEXT COLLATE "C";
+    ADD reference TEXT COLLATE "C",
+    ADD is_resend BIGINT,
+    -- NULL if its death was its first failure.
+    ADD first_failed_at BIGINT;
 
 DROP INDEX outbox_dead_letters_parking;
 CREATE INDEX outbox_dead_letters_parking ON outbox_dead_letters (lane, ordering_key, seq)
     WHERE ordering_key IS NOT NULL AND discarded_at IS NULL AND reason <> 'expired';
+CREATE INDEX outbox_dead_letters_not_parking ON outbox_dead_letters (ordering_key, seq)
+    WHERE ordering_key IS NOT NULL AND (discarded_at IS NOT NULL OR reason = 'expired');
+CREATE INDEX outbox_dead_letters_discards ON outbox_dead_letters (discarded_at) WHERE discarded_at IS NOT NULL;
 CREATE INDEX outbox_dead_letters_reference ON outbox_dead_letters (reference, seq) WHERE reference IS NOT NULL;
 CREATE INDEX outbox_dead_letters_origin_exchange ON outbox_dead_letters (origin_exchange, seq)
     WHERE origin_exchange IS NOT NULL;
@@ -69,9 +81,14 @@ CREATE INDEX outbox_dead_letters_origin_key ON outbox_dead_letters (origin_routi
     WHERE origin_routing_key IS NOT NULL;
 
 -- A hash of the routing key and the body, which tells a duplicate from a reused id.
-ALTER TABLE outbox_inbox ADD fingerprint BIGINT;
+ALTER TABLE outbox_inbox ADD fingerprint BIGINT,
+    ADD reference TEXT COLLATE "C",
+    ADD received_at BIGINT,
+    -- 1 once its message has been erased. The id stays, so that no duplicate brings the message back.
+    ADD is_erased BIGINT;
+CREATE INDEX outbox_inbox_reference ON outbox_inbox (reference, consumer, id) WHERE reference IS NOT NULL;
 
--- What all processes must agree on. A setting that is off has no row.
+-- What all processes must agree on. A setting that is off has no row, and each pause has one.
 CREATE TABLE outbox_settings (
     name  TEXT COLLATE "C" PRIMARY KEY,
     value TEXT NOT NULL
@@ -86,7 +103,19 @@ CREATE TABLE outbox_workers (
     token        BIGINT NOT NULL,
     lane         BIGINT NOT NULL,
     lease        BIGINT NOT NULL,
-    heartbeat_at BIGINT NOT NULL
+    heartbeat_at BIGINT NOT NULL,
+    -- JSON: its host, version, broker state, last error and counts.
+    report       TEXT
+);
+
+-- What the workers did in each minute since 1970, and how many messages were waiting then.
+CREATE TABLE outbox_activity (
+    minute        BIGINT PRIMARY KEY,
+    confirmed     BIGINT NOT NULL,
+    handled       BIGINT NOT NULL,
+    retried       BIGINT NOT NULL,
+    dead_lettered BIGINT NOT NULL,
+    backlog       BIGINT
 );
 
 -- One row for each consumer, which all of its replicas share.
@@ -109,17 +138,25 @@ CREATE TABLE outbox_sent (
     seq          BIGINT PRIMARY KEY,
     enqueued_at  BIGINT NOT NULL,
     sent_at      BIGINT NOT NULL,
+    expires_at   BIGINT,
+    -- The attempts that failed first, and their record.
+    attempts     BIGINT NOT NULL,
     mandatory    BOOLEAN NOT NULL,
     id           TEXT COLLATE "C" NOT NULL,
     exchange     TEXT COLLATE "C" NOT NULL,
     routing_key  TEXT COLLATE "C" NOT NULL,
     ordering_key TEXT COLLATE "C",
     reference    TEXT COLLATE "C",
+    history      TEXT,
     properties   BYTEA NOT NULL,
     body         BYTEA NOT NULL
 );
 
+ALTER TABLE outbox_sent ALTER body SET STORAGE EXTERNAL;
 CREATE INDEX outbox_sent_at ON outbox_sent (sent_at);
+CREATE INDEX outbox_sent_id ON outbox_sent (id);
+CREATE INDEX outbox_sent_reference ON outbox_sent (reference, seq) WHERE reference IS NOT NULL;
+CREATE INDEX outbox_sent_key ON outbox_sent (ordering_key, seq) WHERE ordering_key IS NOT NULL;
 
 -- Version 1 takes a consumer's stored message for one to send. Its cancel would delete the message,
 -- and its replay would send the letter to an inbox that drops it as a duplicate.
@@ -295,7 +332,7 @@ BEGIN
         WHERE oid = CAST('outbox_messages' AS regclass) AND privilege_type = 'DELETE'
     LOOP
         EXECUTE 'GRANT SELECT, INSERT, UPDATE, DELETE
-                 ON outbox_settings, outbox_workers, outbox_consumers, outbox_sent,
+                 ON outbox_settings, outbox_workers, outbox_activity, outbox_consumers, outbox_sent,
                     outbox_enqueue, outbox_cancel TO ' || writer;
     END LOOP;
 END $$;

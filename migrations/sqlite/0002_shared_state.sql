@@ -16,6 +16,12 @@ ALTER TABLE outbox_messages ADD idempotency_key TEXT;
 -- A copy of the header x-outbox-reference.
 ALTER TABLE outbox_messages ADD reference TEXT;
 ALTER TABLE outbox_messages ADD expires_at INTEGER;
+-- 1 for a copy of a kept message, which is not kept again, and which no confirm hook sees.
+ALTER TABLE outbox_messages ADD is_resend INTEGER;
+-- Copies from `history`, to filter and group by: the last failure's reason, and two times.
+ALTER TABLE outbox_messages ADD reason TEXT;
+ALTER TABLE outbox_messages ADD first_failed_at INTEGER;
+ALTER TABLE outbox_messages ADD failed_at INTEGER;
 
 DROP INDEX outbox_messages_due;
 DROP INDEX outbox_messages_keyed_due;
@@ -39,7 +45,7 @@ CREATE INDEX outbox_messages_held ON outbox_messages (exchange, routing_key, seq
     WHERE place = 3;
 CREATE INDEX outbox_messages_retrying ON outbox_messages (lane, first_due_at, due_at)
     WHERE first_due_at IS NOT NULL;
-CREATE INDEX outbox_messages_reference ON outbox_messages (reference) WHERE reference IS NOT NULL;
+CREATE INDEX outbox_messages_reference ON outbox_messages (reference, seq) WHERE reference IS NOT NULL;
 CREATE INDEX outbox_messages_deadline ON outbox_messages (lane, expires_at) WHERE expires_at IS NOT NULL;
 
 -- The lane that a replay returns to.
@@ -49,11 +55,17 @@ ALTER TABLE outbox_dead_letters ADD origin_exchange TEXT;
 ALTER TABLE outbox_dead_letters ADD origin_routing_key TEXT;
 ALTER TABLE outbox_dead_letters ADD idempotency_key TEXT;
 ALTER TABLE outbox_dead_letters ADD reference TEXT;
+ALTER TABLE outbox_dead_letters ADD is_resend INTEGER;
+-- NULL if its death was its first failure.
+ALTER TABLE outbox_dead_letters ADD first_failed_at INTEGER;
 
 DROP INDEX outbox_dead_letters_parking;
 CREATE INDEX outbox_dead_letters_parking ON outbox_dead_letters (lane, ordering_key, seq)
     WHERE ordering_key IS NOT NULL AND discarded_at IS NULL AND reason <> 'expired';
-CREATE INDEX outbox_dead_letters_reference ON outbox_dead_letters (reference) WHERE reference IS NOT NULL;
+CREATE INDEX outbox_dead_letters_not_parking ON outbox_dead_letters (ordering_key, seq)
+    WHERE ordering_key IS NOT NULL AND (discarded_at IS NOT NULL OR reason = 'expired');
+CREATE INDEX outbox_dead_letters_discards ON outbox_dead_letters (discarded_at) WHERE discarded_at IS NOT NULL;
+CREATE INDEX outbox_dead_letters_reference ON outbox_dead_letters (reference, seq) WHERE reference IS NOT NULL;
 CREATE INDEX outbox_dead_letters_origin_exchange ON outbox_dead_letters (origin_exchange)
     WHERE origin_exchange IS NOT NULL;
 CREATE INDEX outbox_dead_letters_origin_key ON outbox_dead_letters (origin_routing_key)
@@ -61,8 +73,13 @@ CREATE INDEX outbox_dead_letters_origin_key ON outbox_dead_letters (origin_routi
 
 -- A hash of the routing key and the body, which tells a duplicate from a reused id.
 ALTER TABLE outbox_inbox ADD fingerprint INTEGER;
+ALTER TABLE outbox_inbox ADD reference TEXT;
+ALTER TABLE outbox_inbox ADD received_at INTEGER;
+-- 1 once its message has been erased. The id stays, so that no duplicate brings the message back.
+ALTER TABLE outbox_inbox ADD is_erased INTEGER;
+CREATE INDEX outbox_inbox_reference ON outbox_inbox (reference, consumer, id) WHERE reference IS NOT NULL;
 
--- What all processes must agree on. A setting that is off has no row.
+-- What all processes must agree on. A setting that is off has no row, and each pause has one.
 CREATE TABLE outbox_settings (
     name  TEXT PRIMARY KEY,
     value TEXT NOT NULL
@@ -77,7 +94,19 @@ CREATE TABLE outbox_workers (
     token        INTEGER NOT NULL,
     lane         INTEGER NOT NULL,
     lease        INTEGER NOT NULL,
-    heartbeat_at INTEGER NOT NULL
+    heartbeat_at INTEGER NOT NULL,
+    -- JSON: its host, version, broker state, last error and counts.
+    report       TEXT
+);
+
+-- What the workers did in each minute since 1970, and how many messages were waiting then.
+CREATE TABLE outbox_activity (
+    minute        INTEGER PRIMARY KEY,
+    confirmed     INTEGER NOT NULL,
+    handled       INTEGER NOT NULL,
+    retried       INTEGER NOT NULL,
+    dead_lettered INTEGER NOT NULL,
+    backlog       INTEGER
 );
 
 -- One row for each consumer, which all of its replicas share.
@@ -100,17 +129,24 @@ CREATE TABLE outbox_sent (
     seq          INTEGER PRIMARY KEY,
     enqueued_at  INTEGER NOT NULL,
     sent_at      INTEGER NOT NULL,
+    expires_at   INTEGER,
+    -- The attempts that failed first, and their record.
+    attempts     INTEGER NOT NULL,
     mandatory    INTEGER NOT NULL,
     id           TEXT NOT NULL,
     exchange     TEXT NOT NULL,
     routing_key  TEXT NOT NULL,
     ordering_key TEXT,
     reference    TEXT,
+    history      TEXT,
     properties   BLOB NOT NULL,
     body         BLOB NOT NULL
 );
 
 CREATE INDEX outbox_sent_at ON outbox_sent (sent_at);
+CREATE INDEX outbox_sent_id ON outbox_sent (id);
+CREATE INDEX outbox_sent_reference ON outbox_sent (reference, seq) WHERE reference IS NOT NULL;
+CREATE INDEX outbox_sent_key ON outbox_sent (ordering_key, seq) WHERE ordering_key IS NOT NULL;
 
 -- Version 1 takes a consumer's stored message for one to send. Its cancel would delete the message,
 -- and its replay would send the letter to an inbox that drops it as a duplicate.

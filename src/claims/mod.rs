@@ -1,12 +1,13 @@
 //! Claims, leases, ordering keys and settling, for any worker: a relay, or a consumer.
 //!
-//! Apart from `runner` and `split`, nothing here does I/O or reads a clock. A worker asks [`Claims`]
+//! Apart from `runner`, `housekeeping` and `split`, nothing here does I/O or reads a clock. A worker asks [`Claims`]
 //! for the next database job, tells it how that went, and works on the rows in its window.
 
 pub(crate) mod circuit_breaker;
 pub(crate) mod clock;
 mod cursor;
 mod expiry;
+mod housekeeping;
 mod key_queue;
 mod lease;
 mod poller;

@@ -1,5 +1,5 @@
-//! Carries out the database work of one worker's [`Claims`]: its jobs, its heartbeats, and the
-//! housekeeping of its lane.
+//! Carries out the database work of one worker's [`Claims`]: its jobs, its heartbeats, and its
+//! housekeeping.
 
 use std::sync::Arc;
 
@@ -8,13 +8,12 @@ use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
 use super::clock::Clock;
+use super::housekeeping::{Housekeeping, Round};
 use super::{Claims, Job, JobOutcome};
-use crate::error::Error;
+use crate::model::worker::{Condition, Worker};
 use crate::store::job::{Lane, Pulse, Token};
 use crate::store::{Database, Fault, Store, fault};
 use crate::telemetry::database::{DatabaseErrors, Use};
-use crate::tuning::HOUSEKEEPING;
-use crate::util::backoff::Pacer;
 use crate::util::task::joined;
 
 /// What a worker must pass on to its [`Claims`].
@@ -25,18 +24,7 @@ pub(crate) enum News {
 
 enum Done {
     News(News),
-    /// Whether there is more to prune, and the key at which waking goes on.
-    Housekeeping(Option<(bool, Option<String>)>, Instant),
-}
-
-#[derive(Default)]
-struct Housekeeping {
-    is_running: bool,
-    next: Option<Instant>,
-    pacer: Pacer,
-    wake_after: String,
-    /// How many more times to reach the last key before slowing down to one page a round.
-    hurried_passes: u8,
+    Housekeeping(Round),
 }
 
 pub(crate) struct Runner<DB: Database> {
@@ -45,6 +33,10 @@ pub(crate) struct Runner<DB: Database> {
     errors: DatabaseErrors,
     tasks: JoinSet<Done>,
     housekeeping: Housekeeping,
+    /// What stays the same in each heartbeat's report, and where the rest comes from.
+    worker: Worker,
+    condition: Box<dyn Fn() -> Condition + Send + Sync>,
+    file_changes: u64,
 }
 
 /// Does one job, and reports any error.
@@ -75,13 +67,31 @@ async fn run_job<DB: Database>(
 }
 
 impl<DB: Database> Runner<DB> {
-    pub(crate) fn new(store: Arc<Store<DB>>, lane: Lane, errors: DatabaseErrors) -> Self {
-        let housekeeping = Housekeeping { hurried_passes: 1, ..Housekeeping::default() };
-        Self { store, lane, errors, tasks: JoinSet::new(), housekeeping }
+    pub(crate) fn new(
+        store: Arc<Store<DB>>,
+        lane: Lane,
+        errors: DatabaseErrors,
+        condition: impl Fn() -> Condition + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            housekeeping: Housekeeping::new(condition().totals, Instant::now()),
+            worker: Worker::starting(),
+            condition: Box::new(condition),
+            file_changes: store.file_changes(),
+            tasks: JoinSet::new(),
+            store,
+            lane,
+            errors,
+        }
     }
 
     /// Starts `job`, and a heartbeat or housekeeping if either is due.
     pub(crate) fn start(&mut self, job: Option<Arc<Job>>, claims: &mut Claims, clock: &mut Clock) {
+        let file_changes = self.store.file_changes();
+        if std::mem::replace(&mut self.file_changes, file_changes) != file_changes {
+            // Another file's rows have the same numbers as those in the window.
+            claims.lost_an_answer();
+        }
         let (lane, token) = (self.lane, claims.lease.token());
         if let Some(job) = job {
             self.spawn(async move |store, errors| {
@@ -89,20 +99,18 @@ impl<DB: Database> Runner<DB> {
             });
         }
         if let Some(beat) = claims.lease.next_heartbeat(clock) {
+            let Condition { broker, in_flight, totals } = (self.condition)();
+            let last_error = self.errors.log().last_error();
+            let report = Worker { broker, in_flight, totals, last_error, ..self.worker.clone() };
             self.spawn(async move |store, errors| {
-                Done::News(News::Heartbeat(
-                    errors.check(Use::Heartbeat, store.heartbeat(beat, lane).await),
-                ))
+                let pulse = store.heartbeat(beat, lane, &report).await;
+                Done::News(News::Heartbeat(errors.check(Use::Heartbeat, pulse)))
             });
         }
-        if !self.housekeeping.is_running && clock.reached(self.housekeeping.next) {
-            self.housekeeping.is_running = true;
-            let (after, began) = (self.housekeeping.wake_after.clone(), clock.now);
+        if let Some(mut round) = self.housekeeping.next_round(|| (self.condition)().totals, clock) {
             self.spawn(async move |store, errors| {
-                Done::Housekeeping(
-                    errors.check(Use::Housekeeping, keep_house(&store, lane, &after).await),
-                    began,
-                )
+                errors.check(Use::Housekeeping, round.run(&store, lane).await);
+                Done::Housekeeping(round)
             });
         }
     }
@@ -116,9 +124,7 @@ impl<DB: Database> Runner<DB> {
 
     /// A worker has come or gone, and may have left keys asleep anywhere.
     pub(crate) fn peers_changed(&mut self) {
-        let house = &mut self.housekeeping;
-        house.hurried_passes = if house.wake_after.is_empty() && !house.is_running { 1 } else { 2 };
-        house.next = None;
+        self.housekeeping.hurry();
     }
 
     /// The next job or heartbeat to end. Dropping this future loses nothing.
@@ -126,44 +132,24 @@ impl<DB: Database> Runner<DB> {
         loop {
             match joined(&mut self.tasks).await {
                 Done::News(news) => return news,
-                Done::Housekeeping(outcome, began) => self.kept_house(outcome, began),
+                Done::Housekeeping(round) => self.housekeeping.finished(round, Instant::now()),
             }
         }
-    }
-
-    fn kept_house(&mut self, outcome: Option<(bool, Option<String>)>, began: Instant) {
-        let (house, cost) = (&mut self.housekeeping, began.elapsed());
-        let mut rest = house.pacer.rest_after(cost);
-        let mut is_hurried = false;
-        if let Some((more_to_prune, wake_after)) = outcome {
-            house.hurried_passes = house.hurried_passes.saturating_sub(wake_after.is_none().into());
-            house.wake_after = wake_after.unwrap_or_default();
-            is_hurried = more_to_prune || house.hurried_passes > 0;
-            // Pruning must keep up with writers that work flat out.
-            rest = if more_to_prune { cost } else { rest };
-        }
-        house.next = Some(Instant::now() + if is_hurried { rest } else { HOUSEKEEPING });
-        house.is_running = false;
     }
 
     /// Ends the worker's lease, which hands over whatever it has not settled.
     pub(crate) async fn leave(mut self, claims: &Claims, deadline: Instant) {
         let leave = async {
             // A heartbeat that is under way would otherwise join again.
-            while self.tasks.join_next().await.is_some() {}
-            self.store.leave(claims.lease.worker()).await
+            while let Some(done) = self.tasks.join_next().await {
+                if let Ok(Done::Housekeeping(round)) = done {
+                    self.housekeeping.finished(round, Instant::now());
+                }
+            }
+            self.store.leave(claims.lease.worker()).await?;
+            let unrecorded = self.housekeeping.unrecorded((self.condition)().totals);
+            self.store.record_activity(unrecorded, false).await
         };
         let _ = timeout_at(deadline, leave).await;
     }
-}
-
-async fn keep_house<DB: Database>(
-    store: &Store<DB>,
-    lane: Lane,
-    wake_after: &str,
-) -> Result<(bool, Option<String>), Error> {
-    let more_to_prune = store.prune().await?;
-    let wake_after = store.wake_forgotten_keys(lane, wake_after).await?;
-    store.repair_sequence(&[]).await?;
-    Ok((more_to_prune, wake_after))
 }

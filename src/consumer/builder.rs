@@ -30,6 +30,7 @@ use crate::store::Database;
 use crate::store::inbox::Inbox;
 use crate::store::job::{Lane, Token};
 use crate::store::notify::Notifier;
+use crate::telemetry::database::DatabaseErrors;
 use crate::telemetry::meter::Meter;
 use crate::topology::Topology;
 use crate::util::task::Handle;
@@ -253,7 +254,7 @@ impl<DB: Database> ConsumerBuilder<DB> {
             config.lease += config.handler_timeout;
         }
         let limited_by_pool = concurrency < asked_for;
-        let outbox_meter = Meter::new(outbox.name());
+        let (outbox_meter, database) = (Meter::new(outbox.name()), DatabaseErrors::default());
         let observer = Arc::new(Observer {
             health: Mutex::new(ConsumerHealth {
                 running: true,
@@ -261,8 +262,8 @@ impl<DB: Database> ConsumerBuilder<DB> {
                 limited_by_pool,
                 ..Default::default()
             }),
-            database: Default::default(),
-            log: Default::default(),
+            log: database.log(),
+            database,
             meter: outbox_meter.for_queue(&feed.queue),
             outbox_meter,
             events: publisher.as_ref().map(|publisher| publisher.outlets().events.clone()),

@@ -86,8 +86,10 @@ async fn drive<DB: Database>(
 ) -> usize {
     let (observer, has_inbox) =
         (&context.observer, matches!(context.handler, Handler::WithInbox(_)));
+    let (lane, errors, observed) =
+        (context.config.inbox.lane, observer.database.clone(), observer.clone());
     let mut runner =
-        Runner::new(context.store.clone(), context.config.inbox.lane, observer.database.clone());
+        Runner::new(context.store.clone(), lane, errors, move || observed.health().condition());
     let (mut reading, mut calls) = (JoinSet::new(), JoinSet::new());
     reading.spawn(reader.in_current_span());
     let (mut alarm, mut deadlines, mut cut_off) = (Alarm::new(), None::<Deadlines>, 0);
@@ -117,18 +119,22 @@ async fn drive<DB: Database>(
                     .in_current_span(),
             );
         }
-        let permits =
-            Permits { may_read: engine.may_read(clock.now), is_paused: engine.is_paused() };
-        if links.permits.send_if_modified(|old| std::mem::replace(old, permits) != permits)
-            && permits.is_paused
-        {
+        let is_paused = engine.is_paused();
+        let permits = Permits {
+            may_read: engine.may_read(clock.now),
+            is_paused: is_paused || engine.is_paused_by_operator,
+        };
+        links.permits.send_if_modified(|old| std::mem::replace(old, permits) != permits);
+        let was_paused = {
+            let mut health = observer.health.lock();
+            health.paused_by_operator = engine.is_paused_by_operator;
+            health.in_flight = engine.running();
+            std::mem::replace(&mut health.paused, is_paused)
+        };
+        if is_paused && !was_paused {
             observer
                 .log
                 .warn(Topic::Paused, "nearly everything fails; trying a few messages a second");
-        }
-        {
-            let mut health = observer.health.lock();
-            (health.paused, health.in_flight) = (permits.is_paused, engine.running());
         }
         let takes_direct = !has_inbox && engine.has_room(&mut clock);
         tokio::select! {

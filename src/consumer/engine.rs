@@ -76,6 +76,8 @@ pub(crate) struct Engine {
     handled: usize,
     next_sizing: Option<Instant>,
     stopping: bool,
+    /// Whether the shared settings pause its queue.
+    pub(crate) is_paused_by_operator: bool,
     random: fastrand::Rng,
 }
 
@@ -98,6 +100,7 @@ impl Engine {
             handled: 0,
             next_sizing: None,
             stopping: false,
+            is_paused_by_operator: false,
             random: fastrand::Rng::with_seed(token.0 as u64),
             config,
         }
@@ -117,6 +120,17 @@ impl Engine {
         self.claims.lease.is_valid(now) && !self.may_find_suspects && !self.has_suspects()
     }
 
+    fn takes_work(&self) -> bool {
+        !self.stopping && !self.is_paused_by_operator
+    }
+
+    fn release_unless_working(&mut self) {
+        if !self.takes_work() {
+            self.suspects.clear();
+            self.claims.window.release_unstarted();
+        }
+    }
+
     fn has_suspects(&self) -> bool {
         self.on_trial.is_some() || !self.suspects.is_empty()
     }
@@ -131,6 +145,12 @@ impl Engine {
         self.has_replicas = pulse.map_or(self.has_replicas, |pulse| pulse.has_replicas);
         let peers_changed = self.claims.heard_heartbeat(pulse, now);
         self.may_find_suspects |= peers_changed;
+        let is_paused = pulse.map(|pulse| pulse.settings.pauses_queue(&self.config.inbox.queue));
+        if let Some(is_paused) = is_paused.filter(|now| *now != self.is_paused_by_operator) {
+            (self.is_paused_by_operator, self.may_find_suspects) = (is_paused, true);
+            self.claims.poller.scan_now();
+        }
+        self.release_unless_working();
         peers_changed
     }
 
@@ -161,7 +181,8 @@ impl Engine {
             self.size_window(clock.now);
         }
         let is_urgent = self.stopping || self.on_trial.is_some();
-        let demand = Demand { takes_work: !self.stopping, is_stopping: self.stopping, is_urgent };
+        let demand =
+            Demand { takes_work: self.takes_work(), is_stopping: self.stopping, is_urgent };
         let job = self.claims.next_job(demand, &mut self.breaker, clock);
         self.may_find_suspects &= self.claims.has_job() || !self.claims.may_claim(clock.now);
         job
@@ -170,9 +191,7 @@ impl Engine {
     pub(crate) fn finished(&mut self, outcome: JobOutcome, now: Instant) -> Vec<Settled> {
         let settled = self.claims.finished(outcome, &mut self.breaker, now);
         self.end_settled_trial();
-        if self.stopping {
-            self.claims.window.release_unstarted();
-        }
+        self.release_unless_working();
         settled
     }
 
@@ -183,7 +202,7 @@ impl Engine {
     /// Whether a call may start that is not a suspect's.
     pub(crate) fn has_room(&mut self, clock: &mut Clock) -> bool {
         let most = if self.is_paused() { 1 } else { self.config.concurrency };
-        !self.stopping
+        self.takes_work()
             && !self.has_suspects()
             && self.running < most
             && self.breaker.refill(clock) > 0
@@ -208,7 +227,7 @@ impl Engine {
     }
 
     pub(crate) fn next_call(&mut self, clock: &mut Clock) -> Option<Call> {
-        if self.stopping || !self.claims.lease.is_valid(clock.now) {
+        if !self.takes_work() || !self.claims.lease.is_valid(clock.now) {
             return None;
         }
         loop {
@@ -348,9 +367,7 @@ impl Engine {
         }
         self.ended(sign, now);
         self.end_settled_trial();
-        if self.stopping {
-            self.claims.window.release_unstarted();
-        }
+        self.release_unless_working();
     }
 
     fn fail(
@@ -377,7 +394,7 @@ impl Engine {
     /// Starts no more calls, and gives up the rows that are waiting.
     pub(crate) fn stop(&mut self) {
         self.stopping = true;
-        self.claims.window.release_unstarted();
+        self.release_unless_working();
     }
 
     /// The calls under way have been dropped. Returns how many there were.

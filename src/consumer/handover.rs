@@ -49,7 +49,7 @@ impl Handover {
         inbox: &Inbox,
         waiting: impl Fn(String),
     ) -> Result<Option<Subscription>, Error> {
-        let mut reading = store.reading(inbox.lane).await?;
+        let mut reading = store.reading_for(inbox).await?;
         if self.worker.is_some() && reading.is_taken_from(self.worker) {
             return Ok(None);
         }

@@ -81,8 +81,8 @@ impl Recipient for Intake {
     }
 
     /// A redelivery may be what crashed a process, which only a stored row can find out. And while
-    /// the consumer is paused, its probes must be able to reach past the head of the queue. A
-    /// deadline is kept by the database's clock.
+    /// the consumer is paused, its probes must be able to reach past the head of the queue, and nothing
+    /// may stay unacked until the broker's consumer timeout. A deadline is kept by the database's clock.
     async fn take_directly(&self, (received, ack): (Received, Ack)) -> Option<(Received, Ack)> {
         let is_plain =
             !received.redelivered && !received.has_deadline() && received.unreadable.is_none();

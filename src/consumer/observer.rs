@@ -32,7 +32,11 @@ pub(super) struct Observer {
 
 impl Observer {
     pub(super) fn health(&self) -> ConsumerHealth {
-        ConsumerHealth { database_error: self.database.current(), ..self.health.lock().clone() }
+        ConsumerHealth {
+            database_error: self.database.current(),
+            database_down: self.database.is_down(),
+            ..self.health.lock().clone()
+        }
     }
 
     fn count(

@@ -23,7 +23,7 @@ use crate::model::health::BrokerState;
 use crate::store::inbox::{Fate, Inbox, Incoming, Receipt};
 use crate::store::{Database, Fault, Store, fault};
 use crate::telemetry::database::{DatabaseErrors, Use};
-use crate::telemetry::log::{Throttle, Topic};
+use crate::telemetry::log::Topic;
 use crate::tuning::*;
 use crate::util::backoff::doubling;
 use crate::util::text;
@@ -105,7 +105,7 @@ struct Session {
 impl<DB: Database, R: Recipient> Reader<DB, R> {
     /// Reads until it is stopped.
     pub(super) async fn run(mut self) {
-        let (log, mut failures) = (Throttle::default(), 0_u32);
+        let (log, mut failures) = (self.errors.log(), 0_u32);
         while !self.until.is_stopped() {
             let rest = match self.read_once().await {
                 Ok(()) => {

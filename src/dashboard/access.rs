@@ -18,7 +18,7 @@ use crate::error::ConfigError;
 /// Gives the response for a request that is refused, and `None` for one that may enter.
 type Check = dyn Fn(Parts) -> BoxFuture<'static, Option<Response>> + Send + Sync;
 
-/// Who may use the dashboard, which shows message bodies and can replay and discard dead letters.
+/// Who may use the dashboard, which shows message bodies and can replay, redirect and erase messages.
 /// Every request is checked, before the dashboard reads anything.
 #[derive(Clone)]
 pub struct Access(Option<Arc<Check>>);

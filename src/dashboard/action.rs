@@ -1,143 +1,286 @@
-//! Replays and discards: the form, the count to confirm, and the change itself.
+//! What an operator can do: its words, what it covers, and the call that does it.
 
 use std::time::Duration;
 
-use axum::http::StatusCode;
-use maud::{Markup, html};
-use tracing::{error, info};
+use serde::{Deserialize, Serialize};
 
-use super::layout::{Page, letters, name};
-use super::params::{Action, Params, View, bad, unquoted};
-use super::{Dashboard, Problem};
+use super::params::{Params, unquoted};
+use super::problem::{Problem, bad};
+use super::{body, message};
 use crate::error::Error;
 use crate::message::Destination;
+use crate::model::filter::Filter;
+use crate::model::settings::{Pause, Setting};
+use crate::model::state::State;
 use crate::outbox::Outbox;
 use crate::store::Database;
-use crate::util::text;
+use crate::util::millis;
 
-/// A change that takes longer goes on in the background.
-const PATIENCE: Duration = Duration::from_secs(5);
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Action {
+    Replay,
+    /// A replay with another body.
+    Correct,
+    Discard,
+    Restore,
+    Retry,
+    Redirect,
+    Resend,
+    Erase,
+    Pause,
+    Resume,
+    KeepSent,
+    KeepDiscarded,
+}
 
-/// Leads to [`confirm`], for the letters that `params` selects.
-pub(super) fn form(params: &Params, these: &str) -> Markup {
-    html! {
-        form.panel.row action="?" {
-            (params.on(View::Confirm).hidden())
-            label { "To another exchange" input name="to_exchange" placeholder="unchanged"; }
-            label { "To another routing key" input name="to_routing_key" placeholder="unchanged"; }
-            button.primary name="action" value="replay" { "Replay " (these) "…" }
-            @if params.discarded != Some(true) {
-                button name="action" value="discard" { "Discard " (these) "…" }
+impl Action {
+    /// Those that apply to all that match a filter.
+    pub(super) const ON_LISTS: &[Self] = &[
+        Self::Retry,
+        Self::Replay,
+        Self::Redirect,
+        Self::Resend,
+        Self::Discard,
+        Self::Restore,
+        Self::Erase,
+    ];
+
+    /// As in an address.
+    pub(super) fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().to_owned()
+    }
+
+    /// The verb, its past tense, and what it does.
+    fn words(self) -> [&'static str; 3] {
+        match self {
+            Self::Replay => [
+                "Replay",
+                "Replayed",
+                "They go back in line with their attempts reset, each ahead of what waits behind its ordering key.",
+            ],
+            Self::Correct => [
+                "Replay",
+                "Replayed",
+                "It goes back in line with this body, and keeps its id and its place in its ordering key.",
+            ],
+            Self::Discard => [
+                "Discard",
+                "Discarded",
+                "They are kept, but no longer count as dead. Messages that wait behind them go on without them.",
+            ],
+            Self::Restore => [
+                "Restore",
+                "Restored",
+                "They become dead letters again, and nothing is sent. Later messages with their ordering keys may have gone on meanwhile.",
+            ],
+            Self::Retry => {
+                ["Retry", "Retried", "They are due now. An attempt that fails counts as any other."]
             }
+            Self::Redirect => [
+                "Redirect",
+                "Redirected",
+                "They get the new destination and keep their order. Dead letters among them are replayed.",
+            ],
+            Self::Resend => [
+                "Resend",
+                "Resent",
+                "They are sent again under their own ids, each key's in order. A consumer that still knows an id drops it.",
+            ],
+            Self::Erase => [
+                "Erase",
+                "Erased",
+                "They are deleted, bodies and all. Those that are waiting are never sent or handled. This cannot be undone.",
+            ],
+            Self::Pause => [
+                "Pause",
+                "Paused",
+                "Within two seconds, every process leaves these messages and later ones waiting. That costs no attempts, but deadlines run on.",
+            ],
+            Self::Resume => {
+                ["Resume", "Resumed", "Within two seconds, these messages go on in their order."]
+            }
+            Self::KeepSent => [
+                "Change",
+                "Changed",
+                "Every relay keeps confirmed messages for that long, bodies and all. The kept messages that are older are deleted, which cannot be undone.",
+            ],
+            Self::KeepDiscarded => [
+                "Change",
+                "Changed",
+                "Letters are purged once they have been discarded for that long, which cannot be undone.",
+            ],
+        }
+    }
+
+    pub(super) fn verb(self) -> &'static str {
+        self.words()[0]
+    }
+
+    pub(super) fn past(self) -> &'static str {
+        self.words()[1]
+    }
+
+    pub(super) fn effect(self) -> &'static str {
+        self.words()[2]
+    }
+
+    pub(super) fn noun(self) -> &'static str {
+        match self {
+            Self::Replay | Self::Correct | Self::Discard | Self::Restore => "dead letter",
+            _ => "message",
+        }
+    }
+
+    /// Whether it changes what all processes share, rather than some messages.
+    pub(super) fn is_setting(self) -> bool {
+        matches!(self, Self::Pause | Self::Resume | Self::KeepSent | Self::KeepDiscarded)
+    }
+
+    pub(super) fn takes(self, state: State) -> bool {
+        self.narrow(Filter::all().state(state)).takes(state)
+    }
+
+    /// The part of `filter` that it applies to.
+    fn narrow(self, filter: Filter) -> Filter {
+        match self {
+            Self::Replay | Self::Correct => filter.letters(),
+            Self::Discard => filter.state(State::Dead),
+            Self::Restore | Self::KeepDiscarded => filter.only_discarded(),
+            Self::Retry => filter.state(State::Retrying),
+            Self::Redirect => filter.unsent(),
+            Self::Resend | Self::KeepSent => filter.state(State::Sent),
+            Self::Erase | Self::Pause | Self::Resume => filter,
         }
     }
 }
 
 impl Params {
-    /// The action, and the exchange and routing key that replace the letters' own.
-    fn order(&self) -> Result<(Action, Option<String>, Option<String>), Problem> {
-        let action = self.action.ok_or_else(|| bad("The address names no action."))?;
-        let [exchange, key] = [&self.to_exchange, &self.to_routing_key]
-            .map(|field| unquoted(field).filter(|_| action == Action::Replay));
-        Destination::check_replay(exchange.as_deref(), key.as_deref())?;
-        Ok((action, exchange, key))
+    pub(super) fn action(&self) -> Result<Action, Problem> {
+        self.action.ok_or_else(|| bad("The address names no action."))
     }
-}
 
-pub(super) async fn confirm<DB: Database>(
-    outbox: &Outbox<DB>,
-    params: &Params,
-) -> Result<Page, Problem> {
-    let (action, exchange, key) = params.order()?;
-    // Letters that die, or are discarded, from here on are left out.
-    let [_, now] = outbox.store.first_death().await?;
-    let params = &Params { before: None, ..params.on(View::Confirm) };
-    let count = outbox.dead_letters().count(params.filter()?).await?;
-    if count == 0 {
-        return Ok(Page::new("Nothing to do", html! { p.notice { "No dead letter matches." } }));
+    pub(super) fn pause(&self) -> Result<Pause, Problem> {
+        match (unquoted(&self.exchange), unquoted(&self.queue)) {
+            (Some(exchange), None) => Ok(Pause::Exchange(exchange)),
+            (None, Some(queue)) => Ok(Pause::Queue(queue)),
+            (None, None) => Ok(Pause::All),
+            (Some(_), Some(_)) => Err(bad("Give an exchange or a queue, not both.")),
+        }
     }
-    let confirmed = Params { count: Some(count), before: Some(now + 1), ..params.clone() };
-    let back = if params.letter.is_some() { View::Letter } else { View::Letters };
-    let back = Params {
-        action: None,
-        to_exchange: String::new(),
-        to_routing_key: String::new(),
-        ..params.on(back)
-    };
-    let conditions = [
-        ("Reason", &params.reason),
-        ("Exchange", &params.exchange),
-        ("Routing key", &params.routing_key),
-        ("Id", &params.id),
-        ("Died since", &params.since),
-        ("Died before", &params.until),
-    ];
-    let verb = if action == Action::Replay { "Replay" } else { "Discard" };
-    let content = html! {
-        dl.panel.facts {
-            @if let Some(sequence) = params.letter { dt { "Letter" } dd { "number " (sequence) } }
-            @if params.discarded == Some(true) { dt { "State" } dd { "discarded" } }
-            @for (label, field) in conditions {
-                @if let Some(value) = unquoted(field) { dt { (label) } dd { (name(&value)) } }
-            }
-            @for (label, to) in [("New exchange", exchange), ("New routing key", key)] {
-                @if let Some(to) = to { dt { (label) } dd { (name(&to)) } }
-            }
-            dt { "What happens" }
-            dd { @match action {
-                Action::Replay => "They go back into the outbox with their attempts reset, and a relay sends them.",
-                Action::Discard => "They are kept, but no longer count as dead. Messages that wait behind them go on without them.",
-            } }
-        }
-        form.row method="post" action=(confirmed.link()) {
-            button.primary.danger[action == Action::Discard] { (verb) " " (letters(count)) }
-            a.button href=(back.link()) { "Cancel" }
-        }
-    };
-    Ok(Page::new(format!("{verb} {}?", letters(count)), content))
-}
 
-pub(super) async fn carry_out<DB: Database>(
-    dashboard: &Dashboard<DB>,
-    params: Params,
-) -> Result<Page, Problem> {
-    let (action, exchange, key) = params.order()?;
-    let confirmed = params.count.ok_or_else(|| bad("The count has not been confirmed."))?;
-    let (filter, dead) = (params.filter()?, dashboard.outbox.dead_letters());
-    if dead.count(filter.clone()).await? > confirmed {
-        let why =
-            "More letters match than were confirmed, so nothing was done. Go back and reload.";
-        return Err(Problem(StatusCode::CONFLICT, why.into()));
+    /// `None` for off.
+    pub(super) fn keep(&self) -> Result<Option<Duration>, Problem> {
+        let wrong = |_| bad("Write off, or a duration like 7d.");
+        let keep = self.keep.trim();
+        (keep != "off").then(|| humantime::parse_duration(keep).map_err(wrong)).transpose()
     }
-    let (counter, past) = (
-        dashboard.counter.clone(),
-        if action == Action::Replay { "Replayed" } else { "Discarded" },
-    );
-    // A task of its own, so that it does not end half done when the browser gives up.
-    let work = tokio::spawn(async move {
-        let outcome = match action {
-            Action::Replay => dead.replay_to(filter, exchange.as_deref(), key.as_deref()).await,
-            Action::Discard => dead.discard(filter).await,
+
+    /// The messages that the action changes. For a retention, those that it deletes if it is set at `now`.
+    pub(super) fn covered(&self, now: i64) -> Result<Filter, Problem> {
+        let action = self.action()?;
+        let mut filter = action.narrow(match action {
+            Action::Pause | Action::Resume => self.pause()?.waiting(),
+            _ => self.filter()?,
+        });
+        filter.as_of = match (action, action.is_setting()) {
+            (Action::KeepSent, _) => Some(now - self.keep()?.map_or(0, millis::of)),
+            (Action::KeepDiscarded, _) => {
+                Some(self.keep()?.map_or(0, |keep| now - millis::of(keep)))
+            }
+            (_, true) => None,
+            (_, false) => filter.as_of,
         };
-        counter.changed();
-        match &outcome {
-            Ok(count) => info!(count, "{} dead letters from the dashboard", past.to_lowercase()),
-            Err(error) => {
-                error!(error = text::clean(error), "a change from the dashboard stopped short")
+        Ok(filter)
+    }
+}
+
+/// An action, with all that it needs, checked.
+pub(super) struct Order {
+    pub(super) action: Action,
+    pub(super) filter: Filter,
+    exchange: Option<String>,
+    routing_key: Option<String>,
+    queue: Option<String>,
+    body: Vec<u8>,
+    pause: Pause,
+    keep: Option<Duration>,
+}
+
+/// What came of an [`Order`].
+#[derive(Clone, Copy)]
+pub(super) struct Done {
+    pub(super) count: u64,
+    /// For a discard, the time by which it can be undone.
+    pub(super) discarded_at: Option<i64>,
+}
+
+impl Order {
+    pub(super) async fn check<DB: Database>(
+        outbox: &Outbox<DB>,
+        params: &Params,
+    ) -> Result<Self, Problem> {
+        let (action, filter) = (params.action()?, params.covered(0)?);
+        let [exchange, routing_key, queue] =
+            [&params.to_exchange, &params.to_routing_key, &params.to_queue]
+                .map(|field| unquoted(field));
+        Destination::check_replay(exchange.as_deref(), routing_key.as_deref())?;
+        Destination::check_replay(None, queue.as_deref())?;
+        let mut order = Self {
+            action,
+            filter,
+            exchange,
+            routing_key,
+            queue,
+            body: Vec::new(),
+            pause: Pause::All,
+            keep: None,
+        };
+        match action {
+            Action::Redirect if order.exchange.is_none() && order.routing_key.is_none() => {
+                return Err(bad("Give a new exchange, a new routing key, or both."));
             }
+            Action::Correct => {
+                let typed = params.body.as_deref().ok_or_else(|| bad("The form has no body."))?;
+                order.body = body::edited(typed, message::content(outbox, params).await?.0.body());
+                outbox.dead_letters().check_correction(order.filter.clone(), &order.body).await?;
+            }
+            Action::Pause | Action::Resume => order.pause = params.pause()?,
+            Action::KeepSent | Action::KeepDiscarded => order.keep = params.keep()?,
+            _ => {}
         }
-        outcome
-    });
-    let (title, said) = match tokio::time::timeout(PATIENCE, work).await {
-        Ok(done) => ("Done", format!("{past} {}.", letters(done.map_err(|_| Error::ShutDown)??))),
-        Err(_) => (
-            "Under way",
-            format!(
-                "Working through {}. The overview shows how many are left.",
-                letters(confirmed)
-            ),
-        ),
-    };
-    let content = html! { p.notice.good role="status" { (said) } a.button href="?" autofocus { "Back to the overview" } };
-    Ok(Page::new(title, content))
+        Ok(order)
+    }
+
+    /// A setting counts as one, or as none if it was so already.
+    pub(super) async fn carry_out<DB: Database>(self, outbox: Outbox<DB>) -> Result<Done, Error> {
+        let (exchange, key) = (self.exchange.as_deref(), self.routing_key.as_deref());
+        let (filter, letters, mut discarded_at) = (self.filter, outbox.dead_letters(), None);
+        let count = match self.action {
+            Action::Replay => letters.replay_to(filter, exchange, key).await?,
+            Action::Correct => {
+                letters.replay_with_body(filter, &self.body, exchange, key).await.map(|()| 1)?
+            }
+            Action::Discard => {
+                let discard = letters.discard_together(filter).await?;
+                discarded_at = Some(millis::since_epoch(discard.at));
+                discard.count
+            }
+            Action::Restore => letters.restore(filter).await?,
+            Action::Retry => outbox.retry(filter).await?,
+            Action::Redirect => outbox.redirect(filter, exchange, key).await?,
+            Action::Resend => match &self.queue {
+                Some(queue) => outbox.resend_to_queue(filter, queue).await?,
+                None => outbox.resend(filter).await?,
+            },
+            Action::Erase => outbox.erase(filter).await?,
+            Action::Pause => outbox.pause(self.pause).await?.into(),
+            Action::Resume => outbox.resume(self.pause).await?.into(),
+            Action::KeepSent => outbox.set(Setting::KeepSent(self.keep)).await.map(|()| 1)?,
+            Action::KeepDiscarded => {
+                outbox.set(Setting::KeepDiscarded(self.keep)).await.map(|()| 1)?
+            }
+        };
+        Ok(Done { count, discarded_at })
+    }
 }

@@ -9,9 +9,22 @@ const LONGEST_HEX: usize = 16 << 10;
 /// Deeper levels are indented no further, so that the text grows no faster than the body.
 const DEEPEST: usize = 16;
 
+fn is_binary(c: char) -> bool {
+    c.is_control() && !c.is_ascii_whitespace()
+}
+
+/// `body` as text, if a form can hold it.
+pub(super) fn editable(body: &[u8]) -> Option<&str> {
+    str::from_utf8(body).ok().filter(|text| text.len() <= LONGEST_TEXT && !text.contains(is_binary))
+}
+
+/// What was typed in place of `original`. A browser sends every line's end as CRLF.
+pub(super) fn edited(typed: &str, original: &[u8]) -> Vec<u8> {
+    if original.contains(&b'\r') { typed.into() } else { typed.replace("\r\n", "\n").into() }
+}
+
 /// The beginning of `body`, with `…` at the end if there is more.
 pub(super) fn readable(body: &[u8]) -> String {
-    let is_binary = |c: char| c.is_control() && !c.is_ascii_whitespace();
     let text = str::from_utf8(body).ok().map(|text| crate::util::text::cut(text, LONGEST_TEXT));
     let (shown, length) = match text.filter(|text| !text.contains(is_binary)) {
         Some(json) if serde_json::from_str::<IgnoredAny>(json).is_ok() => {

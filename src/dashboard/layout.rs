@@ -6,32 +6,50 @@ use axum::http::StatusCode;
 use axum::response::{Html, IntoResponse, Response};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::Problem;
 use super::params::{Params, View, quoted};
 use crate::model::failure::Reason;
+use crate::model::state::State;
 use crate::util::millis;
+
+/// How often a page loads itself again while something is under way, in seconds.
+const REFRESH: u8 = 3;
 
 pub(super) struct Page {
     pub(super) title: String,
     pub(super) content: Markup,
     pub(super) status: StatusCode,
-    /// Whether it waits for something, and so loads itself again.
-    pub(super) refresh: bool,
+    /// After how many seconds it loads itself again.
+    pub(super) refresh: Option<u8>,
 }
 
 impl Page {
     pub(super) fn new(title: impl Into<String>, content: Markup) -> Self {
-        Self { title: title.into(), content, status: StatusCode::OK, refresh: false }
+        Self { title: title.into(), content, status: StatusCode::OK, refresh: None }
     }
 
-    pub(super) fn respond(self, outbox: &str) -> Response {
+    pub(super) fn refreshing_if(self, is_under_way: bool) -> Self {
+        Self { refresh: is_under_way.then_some(REFRESH), ..self }
+    }
+
+    pub(super) fn with_alert(self, status: StatusCode, why: &str) -> Self {
+        Self {
+            status,
+            content: html! { p.notice.bad role="alert" { (why) } (self.content) },
+            ..self
+        }
+    }
+
+    pub(super) fn respond(self, outbox: &str, params: &Params) -> Response {
+        let is_still = params.still == Some(true);
+        let refresh = self.refresh.filter(|_| !is_still);
+        let with_still = |still| Params { still, ..params.clone() }.link();
         let markup = html! {
             (DOCTYPE)
             html lang="en" {
                 head {
                     meta charset="utf-8";
                     meta name="viewport" content="width=device-width, initial-scale=1";
-                    @if self.refresh { meta http-equiv="refresh" content="1"; }
+                    @if let Some(seconds) = refresh { meta http-equiv="refresh" content=(seconds); }
                     link rel="icon" href="data:,";
                     title { (self.title) " · " (outbox) }
                     style { (PreEscaped(include_str!("style.css"))) }
@@ -41,20 +59,32 @@ impl Page {
                     header { nav {
                         strong { "lapin-outbox " span.quiet { "/ " (outbox) } }
                         a href="?" { "Overview" }
+                        a href=(Params::of(View::Messages).link()) { "Messages" }
                         a href=(Params::of(View::Letters).link()) { "Dead letters" }
+                        a href=(Params::of(View::Controls).link()) { "Controls" }
+                        form.search role="search" action="?" autocomplete="off" {
+                            (Params::of(View::Messages).hidden())
+                            input type="search" name="q" aria-label="Search" autofocus[is_still]
+                                placeholder="Id, reference or ordering key";
+                            // A refresh would wipe what is being typed, so a click on the box first stops that.
+                            @if refresh.is_some() { a.cover href=(with_still(Some(true))) tabindex="-1" aria-hidden="true" {} }
+                            button { "Find" }
+                        }
                     } }
-                    main #main { h1 { (self.title) } (self.content) }
+                    main #main {
+                        div.title {
+                            h1 { (self.title) }
+                            @if self.status == StatusCode::OK && self.refresh.is_some() {
+                                @if is_still { a href=(with_still(None)) { "Keep refreshing" } }
+                                @else { a href=(with_still(Some(true))) { "Stop refreshing" } }
+                            }
+                        }
+                        (self.content)
+                    }
                 }
             }
         };
         (self.status, Html(markup.into_string())).into_response()
-    }
-}
-
-impl From<Problem> for Page {
-    fn from(Problem(status, why): Problem) -> Self {
-        let title = status.canonical_reason().unwrap_or_default();
-        Self { status, ..Self::new(title, html! { p.notice.bad role="alert" { (why) } }) }
     }
 }
 
@@ -67,8 +97,19 @@ pub(super) fn number(count: u64) -> String {
     }
 }
 
-pub(super) fn letters(count: u64) -> String {
-    format!("{} dead letter{}", number(count), if count == 1 { "" } else { "s" })
+/// `1 message`, `1,234 messages`.
+pub(super) fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
+}
+
+/// `text` with a capital letter and a full stop.
+pub(super) fn sentence(text: &str) -> String {
+    capitalised(text) + "."
+}
+
+pub(super) fn capitalised(text: &str) -> String {
+    let mut chars = text.chars();
+    chars.next().into_iter().flat_map(char::to_uppercase).chain(chars).collect()
 }
 
 /// In its largest unit.
@@ -107,11 +148,36 @@ pub(super) fn why(reason: Reason, detail: &str) -> Markup {
     html! { span.reason { (reason) } " " span.detail { (detail) } }
 }
 
-pub(super) fn table(headings: &[&str], rows: Markup) -> Markup {
+/// The class that colours a state.
+pub(super) fn tone(state: State) -> &'static str {
+    match state {
+        State::Parked | State::Dead => "bad",
+        State::Retrying | State::Paused => "warn",
+        State::Sent => "good",
+        _ => "",
+    }
+}
+
+pub(super) fn link(to: &Params, text: Markup) -> Markup {
+    html! { a href=(to.link()) { (text) } }
+}
+
+/// Leads to the confirmation of the action in `params`.
+pub(super) fn action_button(params: &Params, label: &str) -> Markup {
+    html! { a.button href=(params.link()) { (label) "…" } }
+}
+
+/// On a narrow screen each row becomes a card, whose cells show their headings.
+pub(super) fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [Markup; N]>,
+) -> Markup {
     html! {
         div.scroll { table {
             thead { tr { @for heading in headings { th scope="col" { (heading) } } } }
-            tbody { (rows) }
+            tbody { @for row in rows { tr {
+                @for (heading, cell) in headings.iter().zip(row) { td data-heading=(heading) { div { (cell) } } }
+            } } }
         } }
     }
 }

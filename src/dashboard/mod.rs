@@ -1,4 +1,5 @@
-//! Web pages on which an operator sees what is stuck, and replays or discards dead letters.
+//! Web pages on which an operator follows any message, sees what is running and what is stuck, and
+//! steers the outbox.
 //!
 //! ```
 //! # use lapin_outbox::{ConfigError, Database, Outbox};
@@ -14,28 +15,39 @@ mod access;
 mod action;
 mod body;
 mod census;
+mod changes;
 mod chart;
+mod confirm;
+mod controls;
 mod layout;
-mod letter;
-mod letters;
+mod list;
+mod message;
 mod overview;
 mod params;
+mod problem;
+mod reach;
+mod slow_pages;
+mod workers;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{Query, State};
+use axum::body::Bytes;
+use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::middleware::{from_fn_with_state, map_response};
-use axum::response::Response;
+use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
 
-use crate::error::Error;
 use crate::outbox::Outbox;
 use crate::store::Database;
 use census::Counter;
+use changes::Changes;
 use layout::Page;
 use params::{Params, View};
+use problem::Problem;
+use reach::Reach;
+use slow_pages::SlowPages;
 
 pub use access::Access;
 
@@ -53,9 +65,10 @@ pub use access::Access;
 /// }
 /// ```
 pub fn router<DB: Database, S>(outbox: Outbox<DB>, access: Access) -> Router<S> {
-    let dashboard = Arc::new(Dashboard { counter: Counter::default(), outbox });
+    let (counter, changes, reach, slow_pages) = Default::default();
+    let dashboard = Arc::new(Dashboard { outbox, counter, changes, reach, slow_pages });
     if tokio::runtime::Handle::try_current().is_ok() {
-        dashboard.counter.start_if_due(&dashboard.outbox);
+        dashboard.count_if_due();
     }
     Router::new()
         .route("/", get(show).post(change))
@@ -67,55 +80,98 @@ pub fn router<DB: Database, S>(outbox: Outbox<DB>, access: Access) -> Router<S> 
 struct Dashboard<DB: Database> {
     outbox: Outbox<DB>,
     counter: Counter,
-}
-
-/// Why a request gets an error page.
-struct Problem(StatusCode, String);
-
-impl From<Error> for Problem {
-    fn from(error: Error) -> Self {
-        let status = match error {
-            Error::InvalidDestination(_) => StatusCode::BAD_REQUEST,
-            _ => StatusCode::SERVICE_UNAVAILABLE,
-        };
-        Self(status, crate::util::text::clean(error))
-    }
+    changes: Changes,
+    reach: Reach,
+    slow_pages: SlowPages,
 }
 
 async fn show<DB: Database>(
     State(dashboard): State<Arc<Dashboard<DB>>>,
-    Query(params): Query<Params>,
+    uri: Uri,
+    headers: HeaderMap,
 ) -> Response {
-    let outbox = &dashboard.outbox;
-    let page = match params.page {
-        None => overview::page(outbox, &dashboard.counter).await,
-        Some(View::Letters) => letters::page(outbox, &params).await,
-        Some(View::Letter) => letter::page(outbox, &params).await,
-        Some(View::Confirm) => action::confirm(outbox, &params).await,
-        Some(View::Body) => match letter::download(outbox, &params).await {
-            Ok(download) => return download,
-            Err(problem) => Err(problem),
-        },
+    let query = uri.query().unwrap_or_default();
+    let params = match Params::parse(query) {
+        Ok(params) => params,
+        Err(problem) => return dashboard.refuse(problem),
     };
-    page.unwrap_or_else(Page::from).respond(outbox.name())
+    // Only a browser comes back by itself, and not for a download.
+    let accepted = headers.get(header::ACCEPT).and_then(|accepted| accepted.to_str().ok());
+    let comes_back = accepted.is_some_and(|accepted| accepted.contains("text/html"))
+        && params.page != Some(View::Body);
+    let response = dashboard.clone().respond(params);
+    if !comes_back {
+        return response.await;
+    }
+    let ready = dashboard.slow_pages.if_ready_in_time(query, response).await;
+    ready.unwrap_or_else(|| {
+        SlowPages::interim().respond(dashboard.outbox.name(), &Params::default())
+    })
 }
 
 async fn change<DB: Database>(
     State(dashboard): State<Arc<Dashboard<DB>>>,
-    Query(params): Query<Params>,
     uri: Uri,
     headers: HeaderMap,
+    form: Bytes,
 ) -> Response {
-    let page = if is_same_origin(&uri, &headers) {
-        action::carry_out(&dashboard, params).await
-    } else {
-        Err(Problem(StatusCode::FORBIDDEN, "This request came from another site.".into()))
+    if !is_same_origin(&uri, &headers) {
+        return dashboard.refuse(Problem::Refused(
+            StatusCode::FORBIDDEN,
+            "This request came from another site.".into(),
+        ));
+    }
+    let params = match Params::parse(uri.query().unwrap_or_default())
+        .and_then(|params| params.with_form(&form))
+    {
+        Ok(params) => params,
+        Err(problem) => return dashboard.refuse(problem),
     };
-    page.unwrap_or_else(Page::from).respond(dashboard.outbox.name())
+    match dashboard.begin_change(&params).await {
+        // So that a reload does not repeat the change.
+        Ok(result) => Redirect::to(&result.link()).into_response(),
+        // The form again, so that nothing typed there is lost.
+        Err(Problem::Refused(status, why)) => match confirm::page(&dashboard.outbox, &params).await
+        {
+            Ok(page) => page.with_alert(status, &why).respond(dashboard.outbox.name(), &params),
+            Err(_) => dashboard.refuse(Problem::Refused(status, why)),
+        },
+        Err(problem) => dashboard.refuse(problem),
+    }
+}
+
+impl<DB: Database> Dashboard<DB> {
+    async fn respond(self: Arc<Self>, params: Params) -> Response {
+        let response = self.reaching_database(|| self.clone().render(params.clone())).await;
+        response.unwrap_or_else(|problem| self.refuse(problem))
+    }
+
+    async fn render(self: Arc<Self>, params: Params) -> Result<Response, Problem> {
+        let outbox = &self.outbox;
+        let page = match params.page {
+            Some(View::Change) => self.changes.page(&params)?,
+            _ if params.action.is_some() => confirm::page(outbox, &params).await?,
+            None => overview::page(&self, &params).await?,
+            Some(View::Messages | View::Letters) => list::page(outbox, &params).await?,
+            Some(View::Message) => message::page(outbox, &params).await?,
+            Some(View::Controls) => controls::page(outbox).await?,
+            Some(View::Body) => return message::download(outbox, &params).await,
+        };
+        Ok(page.respond(outbox.name(), &params))
+    }
+
+    fn refuse(&self, problem: Problem) -> Response {
+        if matches!(problem, Problem::Unreachable(_)) {
+            // What comes back may be another database.
+            self.counter.forget();
+        }
+        Page::from(problem).respond(self.outbox.name(), &Params::default())
+    }
 }
 
 /// Browsers send the first of these headers over HTTPS and to loopback, and the second with any
-/// POST. A request with none of them is not from a web page.
+/// POST. A request with none of them is not from a web page. A proxy may put the host that the browser
+/// asked for in `X-Forwarded-Host`, which no other site's page can set.
 fn is_same_origin(uri: &Uri, headers: &HeaderMap) -> bool {
     if let Some(site) = headers.get("sec-fetch-site") {
         return site == "same-origin";
@@ -123,7 +179,8 @@ fn is_same_origin(uri: &Uri, headers: &HeaderMap) -> bool {
     let Some(from) = headers.get(header::ORIGIN).or(headers.get(header::REFERER)) else {
         return true;
     };
-    let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()?.parse().ok());
+    let host = headers.get("x-forwarded-host").or(headers.get(header::HOST));
+    let host = host.and_then(|host| host.to_str().ok()?.split(',').next()?.parse().ok());
     let from = Uri::try_from(from.as_bytes()).ok().filter(|from| from.scheme().is_some());
     from.is_some_and(|from| from.authority() == host.as_ref().or(uri.authority()))
 }

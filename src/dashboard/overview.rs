@@ -1,113 +1,177 @@
-//! The first page: what is stuck, and why.
+//! The first page: what is running, what is stuck, and why.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::StatusCode;
 use maud::{Markup, html};
 
-use super::Problem;
-use super::census::{Census, Counter};
-use super::layout::{Page, age, destination, letters, name, number, table, time, why};
-use super::params::{Params, View};
-use crate::model::stats::{FailureGroup, Stats};
-use crate::outbox::Outbox;
+use super::Dashboard;
+use super::action::Action;
+use super::census::Census;
+use super::chart::Charts;
+use super::layout::{
+    Page, action_button, age, capitalised, counted, destination, link, name, number, table, time,
+    tone, why,
+};
+use super::params::{Params, View, quoted};
+use super::problem::Problem;
+use super::workers::Workers;
+use crate::error::Error;
+use crate::model::failure::Reason;
+use crate::model::letter::Discard;
+use crate::model::state::State;
+use crate::model::stats::{FailureGroup, ParkedKey};
 use crate::store::Database;
+use crate::util::millis;
+
+/// A healthy relay sends within milliseconds, so a message that has waited this long is overdue.
+const OVERDUE: Duration = Duration::from_secs(60);
 
 pub(super) async fn page<DB: Database>(
-    outbox: &Outbox<DB>,
-    counter: &Counter,
+    dashboard: &Arc<Dashboard<DB>>,
+    params: &Params,
 ) -> Result<Page, Problem> {
-    let counts = counter.read(outbox).await;
-    let content = match counts.latest.as_deref().map(|count| (&count.census, count.began.elapsed()))
-    {
-        Some((Ok(census), ago)) => html! {
-            @if counts.counting || ago > Duration::from_secs(1) {
-                p.quiet { "Counted " (age(ago)) " ago." @if counts.counting { " Counting again…" } }
-            }
-            (content(census))
-        },
-        Some((Err(why), _)) if !counts.counting => {
-            return Err(Problem(StatusCode::SERVICE_UNAVAILABLE, why.clone()));
-        }
-        _ => html! { p.notice role="status" { "Counting…" } },
+    let outbox = &dashboard.outbox;
+    let live = async {
+        let workers = Workers::read(outbox).await?;
+        Ok::<_, Error>((
+            workers,
+            Charts::read(&outbox.store, params.period.unwrap_or_default()).await?,
+        ))
     };
-    Ok(Page { refresh: counts.counting, ..Page::new("Overview", content) })
+    let (counts, live) = tokio::join!(dashboard.counts(), live);
+    let (workers, charts) = live?;
+    let latest = counts.latest.as_deref();
+    let census = latest.and_then(|count| count.census.as_ref().ok());
+    let content = html! {
+        (workers.warnings())
+        (dashboard.changes.notices())
+        @match latest.map(|count| (&count.census, count.began.elapsed())) {
+            Some((Ok(census), ago)) => {
+                (tiles(census))
+                @if counts.counting || ago > Duration::from_secs(1) {
+                    p.quiet { "Counted " (age(ago)) " ago." @if counts.counting { " Counting again…" } }
+                }
+                @if !workers.have_warnings() { (verdict(census)) }
+                (failures(census))
+            }
+            Some((Err(why), _)) if !counts.counting => p.notice.bad role="alert" { "The count failed: " (why) },
+            _ => p.notice role="status" { "Counting…" },
+        }
+        h2 { "Relays and consumers" }
+        (workers.table())
+        (charts.render(census.map_or(&[], |census| &census.deaths), params))
+        @if let Some(census) = census.filter(|census| !census.discards.is_empty()) {
+            h2 { "Latest discards" }
+            (table(["Letters", "When", ""], census.discards.iter().map(discard)))
+        }
+    };
+    let moving = [State::Pending, State::Received, State::Retrying];
+    let has_work = census.is_some_and(|census| moving.iter().any(|state| census.count(*state) > 0));
+    let is_under_way =
+        counts.counting || dashboard.changes.are_running() || has_work && workers.are_at_work();
+    Ok(Page::new("Overview", content).refreshing_if(is_under_way))
 }
 
-fn content(Census { stats, stuck, dead, chart }: &Census) -> Markup {
+fn tiles(census: &Census) -> Markup {
+    let always = [State::Pending, State::Scheduled, State::Retrying, State::Parked, State::Dead];
+    let states = State::ALL.iter().map(|&state| (state, census.count(state)));
+    let oldest = census.stats.oldest_pending.max(census.stats.oldest_received);
     html! {
-        (tiles(stats))
-        @if !dead.is_empty() {
-            h2 { "Dead letters" }
-            (chart)
-            (groups(dead, |group| html! {
-                a href=(Params::group(group).link()) aria-label=(letters(group.count)) { (number(group.count)) }
-            }))
-            (rest(dead, stats.dead))
-        }
-        @if !stuck.retrying.is_empty() {
-            h2 { "Retrying" }
-            (groups(&stuck.retrying, |group| html! { (number(group.count)) }))
-            (rest(&stuck.retrying, stats.retrying))
-        }
-        @if !stuck.parked.is_empty() {
-            h2 { "Parked keys" }
-            p.quiet { "Each waits behind a dead letter, until that is replayed or discarded." }
-            (table(&["Waiting", "Ordering key", "Behind", "Why"], html! {
-                @for parked in &stuck.parked { tr {
-                    td.count { (number(parked.waiting)) }
-                    td { (name(&parked.key)) }
-                    td { a href=(Params::letter(View::Letter, parked.sequence).link()) { (name(&parked.id)) } }
-                    td { (why(parked.reason, &parked.detail)) }
-                } }
-            }))
+        div.tiles {
+            @for (state, count) in states.filter(|(state, count)| *count > 0 || always.contains(state)) {
+                a class=(if count > 0 { tone(state) } else { "" }) href=(Params::in_state(state).link()) {
+                    dl { dt { (capitalised(state.as_str())) } dd { (number(count)) } }
+                }
+            }
+            a.warn[oldest > Some(OVERDUE)] href=(Params { order: "oldest".into(), ..Params::of(View::Messages) }.link()) {
+                dl { dt { "Longest wait" } dd { (oldest.map_or("–".into(), age)) } }
+            }
         }
     }
 }
 
-fn tiles(stats: &Stats) -> Markup {
-    let is_old = stats.oldest_pending > Some(Duration::from_secs(60));
-    let tiles = [
-        ("Pending", number(stats.pending), ""),
-        (
-            "Oldest pending",
-            stats.oldest_pending.map_or("–".into(), age),
-            if is_old { "warn" } else { "" },
-        ),
-        ("Scheduled", number(stats.scheduled), ""),
-        ("Retrying", number(stats.retrying), if stats.retrying > 0 { "warn" } else { "" }),
-        ("Parked", number(stats.parked), if stats.parked > 0 { "bad" } else { "" }),
-        ("Dead", number(stats.dead), if stats.dead > 0 { "bad" } else { "" }),
-    ];
-    let has_failures = stats.retrying + stats.parked > 0;
+fn verdict(census: &Census) -> Markup {
+    let has_failures = census.count(State::Retrying) + census.count(State::Parked) > 0;
     html! {
-        dl.tiles { @for (label, value, class) in tiles { div class=(class) { dt { (label) } dd { (value) } } } }
-        @if is_old && !has_failures {
-            p.notice.warn {
-                "Messages are overdue, yet none has failed. Is a relay running, and can it reach the "
-                "broker? Its health and its log say so."
-            }
-        } @else if !has_failures && stats.dead == 0 {
+        @if census.stats.oldest_pending > Some(OVERDUE) && !has_failures {
+            p.notice.warn { "Messages are overdue, yet none has failed. See each relay's last error below." }
+        } @else if !has_failures && census.count(State::Dead) == 0 {
             p.notice.good { "Nothing is stuck." }
         }
     }
 }
 
-fn groups(groups: &[FailureGroup], count: impl Fn(&FailureGroup) -> Markup) -> Markup {
-    table(
-        &["Count", "Destination", "Why", "Newest failed"],
-        html! {
-            @for group in groups { tr {
-                td.count { (count(group)) }
-                td { (destination(&group.exchange, group.routing_key.as_deref())) }
-                td { (why(group.reason, &group.detail)) }
-                td { (time(group.failed_at)) }
-            } }
-        },
-    )
+fn failures(census: &Census) -> Markup {
+    let (parked, parked_keys) = (&census.stuck.parked, census.stats.parked_keys);
+    html! {
+        (groups("Dead letters", "dead letter", State::Dead, &census.dead, census.count(State::Dead)))
+        (groups("Retrying", "message", State::Retrying, &census.stuck.retrying, census.count(State::Retrying)))
+        @if !parked.is_empty() {
+            h2 { "Parked keys" }
+            p.quiet {
+                "Each waits behind a dead letter, until that is replayed or discarded. "
+                @if parked_keys > parked.len() as u64 {
+                    "These are " (parked.len()) " of " (counted(parked_keys, "parked key")) ". "
+                    (link(&Params::in_state(State::Parked), html! { "All that waits" }))
+                }
+            }
+            (table(["Waiting", "Ordering key", "Behind", "Why"], parked.iter().map(parked_key)))
+        }
+    }
 }
 
-fn rest(groups: &[FailureGroup], total: u64) -> Markup {
+fn groups(title: &str, noun: &str, state: State, groups: &[FailureGroup], total: u64) -> Markup {
+    let row = |group: &FailureGroup| {
+        let list = Params {
+            // A waiting message has that reason only for want of another.
+            reason: if (state, group.reason) == (State::Retrying, Reason::Other) {
+                String::new()
+            } else {
+                group.reason.to_string()
+            },
+            exchange: quoted(&group.exchange),
+            routing_key: group.routing_key.as_deref().map(quoted).unwrap_or_default(),
+            ..Params::in_state(state)
+        };
+        [
+            html! { a.count href=(list.link()) aria-label=(counted(group.count, noun)) { (number(group.count)) } },
+            destination(&group.exchange, group.routing_key.as_deref()),
+            why(group.reason, &group.detail),
+            time(group.first_failed_at),
+            time(group.failed_at),
+        ]
+    };
     let rest = total.saturating_sub(groups.iter().map(|group| group.count).sum());
-    html! { @if rest > 0 { p.quiet { "And " (number(rest)) " more." } } }
+    html! { @if !groups.is_empty() {
+        h2 { (title) }
+        (table(["Count", "Destination", "Why", "First failed", "Last failed"], groups.iter().map(row)))
+        @if rest > 0 { p.quiet { "And " (link(&Params::in_state(state), html! { (number(rest)) " more" })) "." } }
+    } }
+}
+
+fn parked_key(parked: &ParkedKey) -> [Markup; 4] {
+    let key = Params {
+        ordering_key: quoted(&parked.key),
+        order: "oldest".into(),
+        ..Params::of(View::Messages)
+    };
+    [
+        link(&key, html! { span.count { (number(parked.waiting)) } }),
+        name(&parked.key),
+        link(&Params::message(parked.sequence), name(&parked.id)),
+        why(parked.reason, &parked.detail),
+    ]
+}
+
+fn discard(discard: &Discard) -> [Markup; 3] {
+    let letters = Params {
+        discarded_at: Some(millis::since_epoch(discard.at)),
+        ..Params::of(View::Messages)
+    };
+    [
+        link(&letters, html! { span.count { (number(discard.count)) } }),
+        time(discard.at),
+        action_button(&letters.doing(Action::Restore), "Undo"),
+    ]
 }

@@ -31,6 +31,9 @@ pub enum ConfigError {
     /// A text is not the name of a [`Reason`](crate::Reason).
     #[error("{0:?} is not the name of a reason, such as `unroutable`")]
     UnknownReason(String),
+    /// A text is not the name of a [`State`](crate::State).
+    #[error("{0:?} is not the name of a state, such as `retrying`")]
+    UnknownState(String),
     /// A setting is out of range.
     #[error("`{setting}` must be {expected}")]
     OutOfRange {

@@ -84,6 +84,9 @@ pub enum InvalidMessage {
         /// What is wrong.
         why: String,
     },
+    /// A corrected body is plainly not of the kind that it replaces.
+    #[error("the corrected body {0}")]
+    BadCorrection(String),
     /// AMQP cannot encode the properties.
     #[error(
         "the properties cannot be encoded; remove NUL characters from them, nest headers \

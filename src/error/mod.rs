@@ -43,6 +43,14 @@ pub enum Error {
         /// How many.
         count: u64,
     },
+    /// A corrected body needs a filter that matches exactly one dead letter. Nothing was replayed.
+    #[error(
+        "a corrected body is for one dead letter, but {count} match; select it by its id or sequence number"
+    )]
+    NotOneLetter {
+        /// How many match.
+        count: u64,
+    },
     /// The broker's virtual host is not the one that the outbox serves.
     #[error(
         "the outbox serves the virtual host {served:?}, but the broker's is {given:?}; give each \
@@ -107,6 +115,15 @@ pub enum Error {
         what: String,
         /// What the broker said, which names any argument that differs.
         detail: String,
+    },
+    /// The SQLite file is no longer at its path, or another has taken its place. The outbox goes on
+    /// with the file at that path as soon as that is safe.
+    #[error("the database file {path:?} {what}")]
+    FileMoved {
+        /// The path that the pool opens.
+        path: std::path::PathBuf,
+        /// What has happened, and what to do about it.
+        what: &'static str,
     },
     /// The database did not answer in time.
     #[error("the database did not answer within {0:?}")]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use lapin::types::AMQPValue;
 
-use super::{DEADLINE_BYTES, Destination, Message, wire};
+use super::{DEADLINE_BYTES, Destination, JSON_CONTENT_TYPE, Message, wire};
 use crate::error::{Error, InvalidMessage};
 use crate::util::text;
 
@@ -47,6 +47,30 @@ impl Checked {
     /// The bytes that count against a window or a batch.
     pub(crate) fn size(&self) -> usize {
         self.message.body.len() + self.properties.len()
+    }
+}
+
+impl Message {
+    /// Refuses `body` in place of this message's own if it has an editor's slip that no consumer expects.
+    pub(crate) fn check_correction(&self, body: &[u8], limit: usize) -> Result<(), InvalidMessage> {
+        const BYTE_ORDER_MARKS: [&[u8]; 3] = [b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"];
+        if body.len() > limit {
+            return Err(InvalidMessage::BodyTooLarge { size: body.len(), limit });
+        }
+        let is_new = |mark: &&[u8]| body.starts_with(mark) && !self.body.starts_with(mark);
+        if str::from_utf8(&self.body).is_ok() && BYTE_ORDER_MARKS.iter().any(is_new) {
+            let why = "begins with a byte order mark (BOM); save it as UTF-8 with none";
+            return Err(InvalidMessage::BadCorrection(why.to_owned()));
+        }
+        let content_type = self.properties.content_type().as_ref().map(|name| name.as_str());
+        if content_type == Some(JSON_CONTENT_TYPE) && self.properties.content_encoding().is_none() {
+            serde_json::from_slice::<serde::de::IgnoredAny>(body).map_err(|error| {
+                InvalidMessage::BadCorrection(format!(
+                    "must be JSON, like its content type: {error}"
+                ))
+            })?;
+        }
+        Ok(())
     }
 }
 

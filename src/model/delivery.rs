@@ -91,6 +91,15 @@ pub(crate) fn resendable(stored: &Message) -> Checked {
     copy
 }
 
+/// A kept message, addressed to `queue` alone. It arrives there with its own routing key.
+pub(crate) fn for_queue(kept: &Message, queue: &str) -> Checked {
+    let mut copy = Delivery::restored(kept, 0, History::default()).copy_for(queue);
+    let message = std::sync::Arc::make_mut(&mut copy.message);
+    (message.id, message.ordering_key) = (kept.id.clone(), kept.ordering_key.clone());
+    message.deadline = kept.deadline;
+    copy
+}
+
 /// What a [`Consumer`](crate::Consumer) gives its handler. A retry or a replay looks like the
 /// first delivery, apart from [`attempt`](Self::attempt).
 #[derive(Clone)]

@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::message::Destination;
+use crate::model::worker::{Condition, Totals};
 
 /// A relay's or a consumer's connection to the broker.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum BrokerState {
@@ -64,6 +65,8 @@ pub struct Health {
     pub broker: BrokerState,
     /// Why the relay's use of the database is failing, until it works again.
     pub database_error: Option<String>,
+    /// Whether its last heartbeat failed, which means that the database takes no writes at all.
+    pub database_down: bool,
     /// Why the confirm hook last failed, until the messages that it refused are settled.
     pub hook_error: Option<String>,
     /// Names both virtual hosts, while the broker's is not the one that the outbox serves. The relay
@@ -77,6 +80,8 @@ pub struct Health {
     pub in_flight: usize,
     /// The messages that it has settled as confirmed since it started.
     pub confirmed: u64,
+    /// The retries that it has scheduled since it started.
+    pub retried: u64,
     /// The messages that it has dead-lettered since it started.
     pub dead_lettered: u64,
     /// How often it panicked and was started again. Anything but 0 is a bug worth reporting.
@@ -92,6 +97,21 @@ impl Health {
             && self.hook_error.is_none()
             && self.wrong_virtual_host.is_none()
             && self.undeclared.is_empty()
+    }
+
+    /// Whether `publish` and `enqueue` can work. Use this for a readiness check. It stays true while
+    /// the broker is down, since messages are still stored then.
+    pub fn is_ready(&self) -> bool {
+        self.running && !self.database_down && self.wrong_virtual_host.is_none()
+    }
+
+    pub(crate) fn condition(self) -> Condition {
+        let Self { broker, in_flight, confirmed, retried, dead_lettered, .. } = self;
+        Condition {
+            broker,
+            in_flight,
+            totals: Totals { confirmed, handled: 0, retried, dead_lettered },
+        }
     }
 }
 
@@ -112,8 +132,13 @@ pub struct ConsumerHealth {
     pub limited_by_pool: bool,
     /// Why its use of the database is failing, until it works again.
     pub database_error: Option<String>,
+    /// Whether its last heartbeat failed, which means that the database takes no writes at all.
+    pub database_down: bool,
     /// Whether nearly everything has failed, so that it tries only a few messages a second.
     pub paused: bool,
+    /// Whether [`Outbox::pause`](crate::Outbox::pause) has stopped its handlers. That is no fault, so it
+    /// leaves the consumer healthy.
+    pub paused_by_operator: bool,
     /// The messages that it is handling.
     pub in_flight: usize,
     /// The messages that its handler has succeeded with since it started.
@@ -135,5 +160,20 @@ impl ConsumerHealth {
             && self.broker == BrokerState::Connected
             && self.database_error.is_none()
             && !self.paused
+    }
+
+    /// Whether it can handle what it is given. Use this for a readiness check. It stays true while
+    /// the broker is down, since the messages that it has stored are still handled then.
+    pub fn is_ready(&self) -> bool {
+        self.running && !self.database_down
+    }
+
+    pub(crate) fn condition(self) -> Condition {
+        let Self { broker, in_flight, handled, retried, dead_lettered, .. } = self;
+        Condition {
+            broker,
+            in_flight,
+            totals: Totals { confirmed: 0, handled, retried, dead_lettered },
+        }
     }
 }

@@ -46,9 +46,10 @@ pub enum Outcome {
     Pending(Option<Failure>),
     /// It is in the dead-letter table.
     Dead(Box<DeadLetter>),
-    /// It was cancelled, or purged as a dead letter. It may have reached a queue first.
+    /// It was cancelled, erased, or purged as a dead letter. It may have reached a queue first.
     Cancelled,
-    /// It has left the outbox, but was last seen more than a day ago, so nothing records how.
+    /// It has left the outbox, but was last seen more than a day ago, so nothing records how. Or its
+    /// SQLite file has been moved away.
     Unknown,
 }
 

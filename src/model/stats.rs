@@ -18,7 +18,7 @@ pub struct Stats {
     pub scheduled: u64,
     /// Those that wait behind a dead letter with their ordering key.
     pub parked: u64,
-    /// Those that have been set aside because their destination is held back.
+    /// Those that have been set aside because their destination is held back or paused.
     pub held: u64,
     /// Those that are confirmed, and wait for the confirm hook.
     pub awaiting_hook: u64,
@@ -34,7 +34,7 @@ pub struct Stats {
     pub oldest_received: Option<Duration>,
 }
 
-/// Messages that failed, or dead letters, with one destination.
+/// Messages that failed, or dead letters, with one reason and destination.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct FailureGroup {
@@ -42,13 +42,16 @@ pub struct FailureGroup {
     pub count: u64,
     /// Their exchange.
     pub exchange: String,
-    /// Their routing key; or `None` if the group stands for more than 20 keys of that exchange.
+    /// Their routing key. Where over 20 keys of one exchange fail for one reason, the 20 largest that
+    /// have more than one message keep their groups, and the group with `None` stands for the rest.
     pub routing_key: Option<String>,
-    /// Why the newest of them failed. Dead letters in one group all share it.
+    /// Why they last failed.
     pub reason: Reason,
-    /// What was said about the newest.
+    /// What was said about the latest failure.
     pub detail: String,
-    /// When the newest last failed.
+    /// When any of them first failed, even before a replay.
+    pub first_failed_at: SystemTime,
+    /// When any of them last failed.
     pub failed_at: SystemTime,
 }
 

@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -190,9 +190,14 @@ trait Source: Send + Sync {
         seqs: &'a [i64],
     ) -> BoxFuture<'a, Result<HashMap<i64, Whereabouts>, Error>>;
     fn letter(&self, seq: i64) -> BoxFuture<'_, Result<Option<DeadLetter>, Error>>;
+    fn file_changes(&self) -> u64;
 }
 
 impl<DB: Database> Source for Store<DB> {
+    fn file_changes(&self) -> u64 {
+        self.file_changes()
+    }
+
     fn locate<'a>(
         &'a self,
         seqs: &'a [i64],
@@ -213,12 +218,24 @@ pub(crate) struct Board {
     /// How many calls are waiting on each row.
     awaited: Mutex<HashMap<i64, usize>>,
     asking: AtomicBool,
+    file_changes: AtomicU64,
 }
 
 impl Board {
     pub(crate) fn new<DB: Database>(store: Arc<Store<DB>>) -> Arc<Self> {
         let (slots, awaited, asking) = Default::default();
-        Arc::new(Self { source: store, slots, awaited, asking })
+        let file_changes = store.file_changes().into();
+        Arc::new(Self { source: store, slots, awaited, asking, file_changes })
+    }
+
+    /// Once the SQLite file has moved, its rows' numbers may stand for another file's messages.
+    fn forget_rows_of_a_moved_file(&self) {
+        let changes = self.source.file_changes();
+        if self.file_changes.swap(changes, SeqCst) != changes {
+            let slots = std::mem::take(&mut *self.slots.lock());
+            let held = slots.values().filter_map(Weak::upgrade);
+            held.for_each(|slot| slot.post(News::Unknown, Instant::now()));
+        }
     }
 
     pub(crate) fn is_awaited(&self) -> bool {
@@ -226,6 +243,7 @@ impl Board {
     }
 
     pub(crate) fn receipt(self: &Arc<Self>, message: &Message, stored: &Stored) -> Receipt {
+        self.forget_rows_of_a_moved_file();
         let (id, age) = stored.first.clone().unwrap_or((message.id.clone(), Duration::ZERO));
         let mut slots = self.slots.lock();
         let known = slots.entry(stored.seq).or_default();
@@ -247,6 +265,7 @@ impl Board {
         if settled.is_empty() {
             return;
         }
+        self.forget_rows_of_a_moved_file();
         let news = settled.iter().filter_map(|Settled { row, write }| {
             let news = match write.failure() {
                 Some((failure, Some(_))) => News::Pending(Some(failure.clone())),
@@ -288,7 +307,9 @@ impl Board {
         slots.retain(|slot| !slot.state.lock().news.is_final());
         let seqs: Vec<_> = slots.iter().map(|slot| slot.seq).collect();
         let asked = Instant::now();
-        let Ok(mut found) = self.source.locate(&seqs).await else { return false };
+        let found = self.source.locate(&seqs).await;
+        self.forget_rows_of_a_moved_file();
+        let Ok(mut found) = found else { return false };
         let gone = seqs.len() - found.len();
         for slot in slots {
             let seen = slot.state.lock().seen;

@@ -47,10 +47,12 @@ impl<'a, DB: Database> Driver<'a, DB> {
     pub(crate) fn new(context: Arc<Context<DB>>, observer: &'a mut Observer) -> Self {
         let Context { store, broker, topology, config, notifier, .. } = &*context;
         let mut engine = Engine::new(config.clone(), Token::unique(), Instant::now());
-        engine.obey(false, false);
+        engine.obey(false, &Settings::default());
+        let outlets = observer.outlets.clone();
+        let (errors, condition) = (outlets.database.clone(), move || outlets.health().condition());
         Self {
             engine,
-            runner: Runner::new(store.clone(), Lane::OUTGOING, observer.outlets.database.clone()),
+            runner: Runner::new(store.clone(), Lane::OUTGOING, errors, condition),
             link: Link::new(broker.clone(), topology.clone(), config.confirm_timeout),
             announcements: notifier.listen(),
             hook: JoinSet::new(),
@@ -131,7 +133,7 @@ impl<'a, DB: Database> Driver<'a, DB> {
         let ours = self.virtual_host.as_deref();
         self.observer.virtual_host(settings.check_virtual_host(ours).err());
         let serves_this_host = ours.is_some() && settings.virtual_host.as_deref() == ours;
-        self.engine.obey(serves_this_host, settings.confirm_hook);
+        self.engine.obey(serves_this_host, &settings);
         let is_unrecorded = settings.virtual_host.is_none() && self.recording_host.is_empty();
         if let Some(ours) =
             self.virtual_host.clone().filter(|_| self.has_connected && is_unrecorded)

@@ -20,6 +20,7 @@ use crate::model::delivery::resendable;
 use crate::model::failure::Reason;
 use crate::model::health::{BrokerState, HeldBack};
 use crate::model::policy::{Decision, RetryPolicy};
+use crate::model::settings::{Pause, Settings};
 use crate::store::job::{Answer, Budget, Claimed, Failed, Position, Query, Token, Write};
 use crate::tuning::{HOOK_BACKOFF, IDLE_POLL, ISOLATION_TIMEOUT, PIPELINE};
 
@@ -69,8 +70,8 @@ pub(crate) struct Engine {
     side: SideQueues,
     isolation: Isolation,
     broker: BrokerState,
-    /// Whether the broker's virtual host is known to be the outbox's.
-    serves_this_host: bool,
+    /// Whether the broker's virtual host is known to be the outbox's, and not everything is paused.
+    is_allowed_to_send: bool,
     /// How many messages may be unconfirmed.
     pipeline: usize,
     /// When the last message was published, or the connection was last unblocked.
@@ -96,7 +97,7 @@ impl Engine {
             },
             isolation: Isolation::default(),
             broker: BrokerState::Connecting,
-            serves_this_host: true,
+            is_allowed_to_send: true,
             pipeline: PIPELINE,
             last_send: now,
             crowded_since: None,
@@ -119,14 +120,19 @@ impl Engine {
     }
 
     /// Obeys the outbox's shared settings.
-    pub(crate) fn obey(&mut self, serves_this_host: bool, requires_hook: bool) {
-        self.serves_this_host = serves_this_host;
-        self.side.takes_confirmed = self.config.has_hook || !requires_hook;
+    pub(crate) fn obey(&mut self, serves_this_host: bool, settings: &Settings) {
+        let was_allowed = self.is_allowed_to_send;
+        self.is_allowed_to_send = serves_this_host && !settings.paused.contains(&Pause::All);
+        if self.is_allowed_to_send && !was_allowed {
+            self.claims.poller.scan_now();
+        }
+        self.side.takes_confirmed = self.config.has_hook || !settings.confirm_hook;
+        self.side.held.set_paused(&settings.paused);
         self.release_if_stalled();
     }
 
     fn can_send(&self) -> bool {
-        self.broker == BrokerState::Connected && self.serves_this_host
+        self.broker == BrokerState::Connected && self.is_allowed_to_send
     }
 
     fn takes_work(&self) -> bool {
@@ -147,7 +153,7 @@ impl Engine {
     /// Claims are kept through one quick reconnect, and while the broker blocks publishing. Beyond
     /// that, another relay may have better luck.
     fn release_if_stalled(&mut self) {
-        let is_down = matches!(self.broker, BrokerState::Down(_)) || !self.serves_this_host;
+        let is_down = matches!(self.broker, BrokerState::Down(_)) || !self.is_allowed_to_send;
         if is_down || self.stopping && !self.can_send() {
             self.claims.window.release_unstarted();
         }
@@ -326,7 +332,8 @@ impl Engine {
     pub(crate) fn verdict(&mut self, seq: i64, verdict: Verdict, now: Instant) {
         let Some(entry) = self.claims.window.get(seq) else { return };
         let State::Active(mut suspicion) = entry.state else { return };
-        let (message, is_own) = (entry.row.message.clone(), !entry.row.history.began_on_receipt());
+        let message = entry.row.message.clone();
+        let is_own = !entry.row.is_resend && !entry.row.history.began_on_receipt();
         let (to, risk) = (&message.destination, self.isolation.end_trial(seq));
         let was_routed = matches!(
             verdict,
@@ -368,7 +375,8 @@ impl Engine {
         self.side.held.answered(to, outcome, now);
         let window = &mut self.claims.window;
         match outcome {
-            // The replay of what was received is not this service's message, so no hook sees it.
+            // A resend has been through the hook already, and the replay of what was received is not this
+            // service's message. No hook sees them.
             SendOutcome::Confirmed if !is_own => window.finish(seq, State::Settling(Write::Delete)),
             SendOutcome::Confirmed if self.config.has_hook => window.finish(seq, State::Confirmed),
             SendOutcome::Confirmed => window.finish(seq, State::Settling(Write::Confirmed)),

@@ -1,4 +1,4 @@
-//! Holds back destinations that keep failing, or whose part of the topology is not declared.
+//! Holds back destinations that keep failing, are paused, or whose part of the topology is not declared.
 //!
 //! A row for such a destination leaves the claim range when a claim meets it, and then costs nothing.
 //! A slow scan lists the destinations that have held rows. It claims a few rows as probes for each
@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::hash::Hash;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
 use crate::claims::circuit_breaker::CircuitBreaker;
@@ -16,6 +16,7 @@ use crate::claims::window::Window;
 use crate::message::Destination;
 use crate::model::failure::Reason;
 use crate::model::health::HeldBack;
+use crate::model::settings::Pause;
 use crate::store::job::{Budget, Query};
 use crate::tuning::*;
 
@@ -67,6 +68,8 @@ pub(super) struct Held {
     by_exchange: HashMap<String, Breaker>,
     by_destination: HashMap<Destination, Breaker>,
     undeclared: Vec<HeldBack>,
+    /// The exchanges that are paused.
+    paused: HashSet<String>,
     /// Set when the list of what is held back may have changed.
     pub(super) has_changed: bool,
     /// Where the scan goes on, while there may be held rows.
@@ -93,20 +96,23 @@ impl Held {
         exchange.or_else(|| self.by_destination.get_mut(to).filter(is_open))
     }
 
-    fn is_undeclared(&self, to: &Destination) -> bool {
-        self.undeclared.iter().any(|held| held.covers(to))
+    /// Whether nothing at all may be sent to `to`, not even a probe.
+    fn is_closed(&self, to: &Destination) -> bool {
+        self.paused.contains(&to.exchange) || self.undeclared.iter().any(|held| held.covers(to))
     }
 
     /// Whether one cause holds back all of an exchange's routing keys.
     fn holds_all_of(&self, exchange: &str) -> bool {
         let is_whole = |held: &HeldBack| held.exchange == exchange && held.routing_key.is_none();
-        self.by_exchange.contains_key(exchange) || self.undeclared.iter().any(is_whole)
+        self.by_exchange.contains_key(exchange)
+            || self.paused.contains(exchange)
+            || self.undeclared.iter().any(is_whole)
     }
 
     /// Whether the last send to `to` failed, or it is held back.
     pub(super) fn is_failing(&self, to: &Destination) -> bool {
         let exchange = self.by_exchange.get(&to.exchange);
-        self.is_undeclared(to) || exchange.is_some() || self.by_destination.contains_key(to)
+        self.is_closed(to) || exchange.is_some() || self.by_destination.contains_key(to)
     }
 
     pub(super) fn list(&self) -> Vec<HeldBack> {
@@ -129,9 +135,19 @@ impl Held {
         (self.undeclared, self.has_changed, self.next_step) = (undeclared, true, None);
     }
 
+    pub(super) fn set_paused(&mut self, pauses: &[Pause]) {
+        let exchanges = pauses.iter().filter_map(|pause| match pause {
+            Pause::Exchange(name) => Some(name.clone()),
+            Pause::All | Pause::Queue(_) => None,
+        });
+        let before = std::mem::replace(&mut self.paused, exchanges.collect());
+        if before != self.paused {
+            self.next_step = None;
+        }
+    }
+
     pub(super) fn allows(&mut self, to: &Destination) -> bool {
-        !self.is_undeclared(to)
-            && self.open_breaker(to).is_none_or(|breaker| breaker.circuit.allows())
+        !self.is_closed(to) && self.open_breaker(to).is_none_or(|breaker| breaker.circuit.allows())
     }
 
     pub(super) fn sending(&mut self, to: &Destination) {
@@ -283,7 +299,7 @@ impl Held {
         for to in std::mem::take(&mut self.listed) {
             let shares_breaker =
                 self.by_exchange.get(&to.exchange).is_some_and(|breaker| breaker.circuit.is_open());
-            if self.is_undeclared(&to) {
+            if self.is_closed(&to) {
                 continue;
             }
             let Some(breaker) = self.open_breaker(&to) else {

@@ -40,6 +40,7 @@ impl Outlets {
         let wrong_virtual_host = self.check_virtual_host().err().map(crate::util::text::clean);
         Health {
             database_error: self.database.current(),
+            database_down: self.database.is_down(),
             wrong_virtual_host,
             ..self.health.lock().clone()
         }
@@ -97,7 +98,7 @@ pub(crate) struct Observer {
 
 impl Observer {
     pub(crate) fn new(outlets: Outlets) -> Self {
-        let (log, refused, next_listing) = Default::default();
+        let (log, (refused, next_listing)) = (outlets.database.log(), Default::default());
         Self { outlets, log, refused, refused_at: Instant::now(), next_listing }
     }
 
@@ -189,11 +190,11 @@ impl Observer {
         if settled.is_empty() {
             return;
         }
-        let (mut confirmed, mut dead_lettered) = (0, 0);
+        let (mut confirmed, mut retried, mut dead_lettered) = (0, 0, 0);
         for Settled { row, write } in settled {
             let message = &row.message;
             if let Some((failure, retry)) = write.failure() {
-                dead_lettered += u64::from(retry.is_none());
+                *if retry.is_some() { &mut retried } else { &mut dead_lettered } += 1;
                 self.log.failed(&self.outlets.meter, message.id(), failure, retry);
             } else if write.is_deletion() {
                 confirmed += 1;
@@ -204,6 +205,7 @@ impl Observer {
         self.outlets.meter.count(meter::CONFIRMED, None, confirmed);
         let mut health = self.outlets.health.lock();
         health.confirmed += confirmed;
+        health.retried += retried;
         health.dead_lettered += dead_lettered;
         health.in_flight = in_flight;
         drop(health);

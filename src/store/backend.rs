@@ -133,6 +133,10 @@ pub(crate) trait Backend: sqlx::Database {
     fn call(routine: &Routine) -> String;
     /// Which database `pool` leads to.
     fn address(pool: &Pool<Self>) -> String;
+    /// The file that holds the database, if a file does.
+    fn file(_: &Pool<Self>) -> Option<std::path::PathBuf> {
+        None
+    }
     /// The options for the connection that a single writer writes through.
     fn writer_options(options: Options<Self>) -> Options<Self> {
         options

@@ -8,9 +8,10 @@ use super::session::{Session, Sql};
 use super::{Database, Store};
 use crate::error::Error;
 use crate::model::outcome::Cancellation;
+use crate::util::millis;
 
-/// How long the outbox remembers that a row was cancelled or purged. `outbox_cancel` has it too.
-pub(super) const REMEMBER_WITHDRAWN: Duration = Duration::from_secs(25 * 3600);
+/// How long the outbox remembers that a row was cancelled, purged or erased. `outbox_cancel` has it too.
+const REMEMBER_WITHDRAWN: Duration = Duration::from_secs(25 * 3600);
 
 /// Which messages to cancel.
 #[derive(Clone, Copy)]
@@ -30,6 +31,16 @@ impl<DB: Database> Store<DB> {
 }
 
 impl<DB: Database> Session<'_, '_, DB> {
+    /// So that a receipt does not take the absence of these rows for a confirm.
+    pub(super) async fn record_withdrawal(&mut self, seqs: &[i64]) -> Result<(), Error> {
+        let sql = "INSERT INTO outbox_withdrawn (seq, expires_at)
+                   SELECT value, {now} + $2 FROM unnest($1) AS given (value) WHERE true
+                   ON CONFLICT (seq) DO NOTHING";
+        self.execute(sql, &[Param::Ints(seqs), Param::Int(millis::of(REMEMBER_WITHDRAWN))])
+            .await
+            .map(drop)
+    }
+
     async fn cancel(&mut self, named: Named<'_>) -> Result<Cancellation, Error> {
         let (column, value) = match named {
             Named::Id(id) => ("id", id),

@@ -21,7 +21,8 @@ use crate::util::millis;
 
 const INSERT_ROWS: &str = "
     INSERT INTO outbox_messages (token, lease_until, enqueued_at, mandatory, lane, due_at, first_due_at,
-        place, attempts, history, id, exchange, routing_key, ordering_key, properties, body, reference, expires_at)
+        place, attempts, history, id, exchange, routing_key, ordering_key, properties, body, reference, expires_at,
+        reason, first_failed_at, failed_at)
     SELECT $3, (SELECT {now}), (SELECT {now}), true, $4,
         (SELECT {now}) + coalesce(CAST(value ->> 0 AS BIGINT), 0),
         CASE WHEN value ->> 0 IS NOT NULL THEN (SELECT {now}) END,
@@ -29,7 +30,9 @@ const INSERT_ROWS: &str = "
         CAST(value ->> 1 AS BIGINT), value ->> 2, value ->> 3, value ->> 4, value ->> 5, value ->> 6,
         substr($2, CAST(value ->> 7 AS INTEGER), CAST(value ->> 8 AS INTEGER)),
         substr($2, CAST(value ->> 9 AS INTEGER), CAST(value ->> 10 AS INTEGER)),
-        value ->> 11, CAST(value ->> 12 AS BIGINT)
+        value ->> 11, CAST(value ->> 12 AS BIGINT), value ->> 13,
+        CASE WHEN value ->> 0 IS NOT NULL THEN (SELECT {now}) END,
+        CASE WHEN value ->> 0 IS NOT NULL THEN (SELECT {now}) END
     FROM jsonb_array_elements(CAST($1 AS jsonb)) AS r";
 
 const INSERT_LETTERS: &str = "
@@ -45,8 +48,8 @@ const INSERT_LETTERS: &str = "
 
 /// Waits for another transaction that is recording the same id.
 const RECORD_IDS: &str = "
-    INSERT INTO outbox_inbox (consumer, id, fingerprint, expires_at)
-    SELECT $1, value ->> 0, CAST(value ->> 1 AS BIGINT), (SELECT {now} + $3)
+    INSERT INTO outbox_inbox (consumer, id, fingerprint, reference, received_at, expires_at)
+    SELECT $1, value ->> 0, CAST(value ->> 1 AS BIGINT), value ->> 2, (SELECT {now}), (SELECT {now} + $3)
     FROM jsonb_array_elements(CAST($2 AS jsonb)) AS r WHERE true
     ON CONFLICT (consumer, id) DO NOTHING";
 
@@ -211,24 +214,26 @@ impl<DB: Database> Session<'_, '_, DB> {
                 continue;
             };
             let mut id = incoming.checked.message.id.clone();
+            let mut reference = incoming.checked.message.storable_reference().map(str::to_owned);
             // An id that schema 1 recorded has no fingerprint, and counts as the same message.
             if known.get(&id).is_some_and(|first| first.is_some_and(|first| first != fingerprint)) {
                 let detail = "another message, with another body or routing key, had this id";
                 incoming.bury(inbox, Reason::DuplicateId, detail.to_owned());
                 std::sync::Arc::make_mut(&mut incoming.checked.message).ordering_key = None;
                 // This message can have duplicates of its own.
-                id = format!("{id}\n{fingerprint}");
+                (id, reference) = (format!("{id}\n{fingerprint}"), None);
                 known.append(&mut self.known_ids(inbox, std::slice::from_ref(&id)).await?);
             }
             if !known.contains_key(&id) {
                 known.insert(id.clone(), Some(fingerprint));
-                new.insert(id, fingerprint);
+                new.insert(id, (fingerprint, reference));
                 kept.push(incoming);
             }
         }
         *batch = kept;
         // In order, so that two batches wait for each other's ids in one order and cannot deadlock.
-        let records = json(&new.iter().collect::<Vec<_>>());
+        let records = new.iter().map(|(id, (fingerprint, reference))| (id, fingerprint, reference));
+        let records = json(&records.collect::<Vec<_>>());
         let params =
             [Param::Text(&inbox.name), Param::Text(&records), Param::Int(millis::of(inbox.period))];
         Ok(self.execute(RECORD_IDS, &params).await? == new.len() as u64)
@@ -248,6 +253,7 @@ impl<DB: Database> Session<'_, '_, DB> {
         for Incoming { checked: Checked { message, properties }, fate, .. } in batch {
             if let Fate::Handle { attempts, history, retry_after } = fate {
                 let (properties, body) = (blob.push(properties), blob.push(message.body()));
+                let reason = history.0.last().map(|last| last.reason);
                 let history = (!history.0.is_empty()).then(|| history.encode());
                 records.push((
                     retry_after.map(millis::of),
@@ -263,6 +269,7 @@ impl<DB: Database> Session<'_, '_, DB> {
                     body.1,
                     message.storable_reference(),
                     message.expires_at().map(millis::since_epoch),
+                    reason,
                 ));
             }
         }

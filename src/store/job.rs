@@ -177,12 +177,14 @@ pub(crate) struct Claimed {
     pub(crate) history: History,
     /// Why the row cannot be used, if it is damaged.
     pub(crate) damage: Option<String>,
+    /// Whether it is a copy of a kept message.
+    pub(crate) is_resend: bool,
 }
 
 impl Claimed {
     /// A row that has never failed.
     pub(crate) fn fresh(position: Position, message: Arc<Message>, properties_size: usize) -> Self {
-        let (attempts, hook_attempts, crashes, history, damage) = Default::default();
+        let (attempts, hook_attempts, crashes, history, damage, is_resend) = Default::default();
         Self {
             position,
             message,
@@ -192,6 +194,7 @@ impl Claimed {
             crashes,
             history,
             damage,
+            is_resend,
         }
     }
 

@@ -1,18 +1,23 @@
 //! All SQL.
 //!
-//! `job`, `new_row`, `sql`, `backend`, `row` and `session` each import only those before them. The
+//! `job`, `new_row`, `sql`, `backend`, `matching`, `row` and `session` each import only those before them. The
 //! other files add one group of statements each to [`Store`].
 
+pub(crate) mod activity;
 mod backend;
 pub(crate) mod callback;
 pub(crate) mod cancel;
+pub(crate) mod change;
 mod claim;
-pub(crate) mod dead;
+mod dead;
+mod file;
+mod find;
 mod idempotency;
 pub(crate) mod inbox;
 pub(crate) mod insert;
 pub(crate) mod job;
 mod keys;
+mod matching;
 pub(crate) mod new_row;
 pub(crate) mod notify;
 #[cfg(feature = "postgres")]
@@ -29,6 +34,7 @@ pub(crate) mod sql;
 #[cfg(feature = "sqlite")]
 pub(crate) mod sqlite;
 pub(crate) mod status;
+mod steer;
 mod summary;
 #[cfg(feature = "testing")]
 mod testing;
@@ -46,6 +52,7 @@ pub(crate) use backend::{Fault, fault};
 use crate::error::Error;
 use crate::tuning::COMMIT_LAG;
 use backend::{Access, Param};
+use file::FileWatch;
 use row::Row;
 use session::{Ending, Session, Sql, in_time};
 use sql::Statements;
@@ -55,6 +62,8 @@ pub(crate) struct Store<DB: Database> {
     pool: Pool<DB>,
     /// See [`Self::write_pool`].
     writer: Arc<OnceLock<Pool<DB>>>,
+    /// Goes with the pool, like `writer`.
+    file: Option<Arc<FileWatch>>,
     /// Shared by all consumers, so that the relay and the application still get a connection.
     handler_slots: Semaphore,
     name: String,
@@ -74,6 +83,7 @@ impl<DB: Database> Store<DB> {
     pub(crate) fn new(pool: Pool<DB>) -> Self {
         Self {
             handler_slots: Semaphore::new(Self::handler_connections(&pool)),
+            file: DB::file(&pool).map(|path| Arc::new(FileWatch::new(path))),
             pool,
             writer: Arc::default(),
             name: sql::DEFAULT_NAME.to_owned(),
@@ -85,12 +95,20 @@ impl<DB: Database> Store<DB> {
     /// Other tables in the same database. `name` must have passed [`sql::check_name`].
     pub(crate) fn renamed(&self, schema: Option<&str>, name: &str) -> Self {
         let (schema, name) = (schema.map(str::to_owned), name.to_owned());
-        Self { writer: self.writer.clone(), schema, name, ..Self::new(self.pool.clone()) }
+        Self {
+            writer: self.writer.clone(),
+            file: self.file.clone(),
+            schema,
+            name,
+            ..Self::new(self.pool.clone())
+        }
     }
 
     /// The same tables, through another pool.
     pub(crate) fn with_pool(&self, pool: Pool<DB>) -> Self {
-        Self { pool, tables: self.tables.clone(), ..self.renamed(self.schema(), &self.name) }
+        // Each pool must close its own connections to a file that has moved.
+        let file = DB::file(&pool).map(|path| Arc::new(FileWatch::new(path)));
+        Self { pool, file, tables: self.tables.clone(), ..self.renamed(self.schema(), &self.name) }
     }
 
     pub(crate) fn pool(&self) -> &Pool<DB> {
@@ -153,9 +171,24 @@ impl<DB: Database> Store<DB> {
         }
     }
 
+    /// Fails, with the cause, unless a new connection can be made in time. The pool would hide the cause,
+    /// and go on trying for half a minute.
+    #[cfg(feature = "dashboard")]
+    pub(crate) async fn try_connecting(&self, patience: std::time::Duration) -> Result<(), Error> {
+        if self.file.is_some() {
+            return self.check_file().await;
+        }
+        let options = self.pool.connect_options();
+        let connect = async { sqlx::ConnectOptions::connect(&*options).await?.close().await };
+        Ok(tokio::time::timeout(patience, connect)
+            .await
+            .map_err(|_| Error::TimedOut(patience))??)
+    }
+
     /// Begins a transaction for the application.
     pub(crate) async fn begin(&self) -> Result<Transaction<'static, DB>, Error> {
         self.refuse_deadlock()?;
+        self.check_file().await?;
         let begin = DB::begin(Access::Application).expect("it is a transaction");
         Ok(self.write_pool().begin_with(begin).await?)
     }
@@ -170,6 +203,7 @@ impl<DB: Database> Store<DB> {
         if !conn.is_in_transaction() {
             return Err(Error::NotInTransaction);
         }
+        self.check_file().await?;
         let tables = self.tables_beside(conn).await?;
         let outcome = work(Session::new(conn, &tables.statements, &mut Ending::Commit)).await;
         if outcome.as_ref().is_err_and(|error| fault::<DB>(error) == Fault::ReadOnly) {
@@ -231,6 +265,7 @@ impl<DB: Database> Store<DB> {
         access: Access,
         work: impl for<'c> FnOnce(Session<'c, 's, DB>) -> BoxFuture<'c, Result<T, Error>>,
     ) -> Result<T, Error> {
+        self.check_file().await?;
         let tables = self.tables().await?;
         let pool = if access.only_reads() { &self.pool } else { self.write_pool() };
         let begin = DB::begin(access);
@@ -266,16 +301,26 @@ async fn transact<'s, DB: Database, T>(
     if is_read_only || is_silent && !DB::SINGLE_WRITER {
         conn.close_on_drop();
     }
-    if is_read_only {
+    if is_read_only || outcome.as_ref().is_err_and(is_disconnected::<DB>) {
         close_idle_connections(pool);
     }
     outcome
 }
 
-/// After a failover, the pool would keep its connections to the demoted server for half an hour.
+/// Whether the server has gone, or has ended the session.
+pub(crate) fn is_disconnected<DB: Database>(error: &Error) -> bool {
+    match error {
+        Error::Database(sqlx::Error::Io(_) | sqlx::Error::Tls(_)) => true,
+        Error::Database(_) => !DB::SINGLE_WRITER && fault::<DB>(error) == Fault::Uncertain,
+        _ => false,
+    }
+}
+
+/// After a restart of the server, each idle connection would fail once. After a failover, the pool would
+/// keep its connections to the demoted server for half an hour.
 fn close_idle_connections<DB: Database>(pool: &Pool<DB>) {
     let idle = std::iter::from_fn(|| pool.try_acquire()).take(pool.num_idle());
-    idle.for_each(|mut conn| conn.close_on_drop());
+    idle.for_each(|conn| drop(conn.detach()));
 }
 
 /// The length of the longest prefix within `budget` bytes, but at least one item: nothing is too

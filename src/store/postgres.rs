@@ -38,10 +38,11 @@ const CLAIM: &str = "
         crashes = CASE WHEN token > 0 THEN coalesce(crashes, 0) ELSE crashes END
     WHERE ctid = ANY(ARRAY({selection}))
     RETURNING seq, due_at, nullif(attempts, 0), nullif(hook_attempts, 0), crashes, mandatory, id,
-              nullif(exchange, ''), routing_key, ordering_key, history, properties, body, expires_at";
+              nullif(exchange, ''), routing_key, ordering_key, history, properties, body, expires_at,
+              is_resend";
 const CLAIMED_TYPES: &[&str] = &[
     "bigint", "bigint", "bigint", "bigint", "bigint", "boolean", "text", "text", "text", "text",
-    "text", "bytea", "bytea", "bigint",
+    "text", "bytea", "bytea", "bigint", "bigint",
 ];
 
 /// One row, the common case in a caller's transaction, is cheaper without arrays.

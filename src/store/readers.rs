@@ -1,12 +1,14 @@
 //! Says which worker reads each consumer's queue, and how far it has got.
 
 use super::backend::{Access, Param};
+use super::inbox::Inbox;
 use super::job::{Budget, Lane};
 use super::row::Row;
 use super::session::{Session, Sql};
 use super::{Database, Store};
 use crate::broker::stream_offset::StreamPosition;
 use crate::error::Error;
+use crate::util::hash::stable_hash;
 
 /// The state of one consumer's reading.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,12 +92,24 @@ impl<DB: Database> Store<DB> {
         if let Some(row) = self.read(Access::Read, find, &params).await?.pop() {
             return Ok(Lane(row.int(0)?));
         }
-        // The number is chosen here, not by a sequence that could be set back.
-        let make = "INSERT INTO outbox_consumers (id, queue, name) VALUES ($3, $1, $2)
-                    ON CONFLICT (queue, name) DO NOTHING";
-        let id = Param::Int(fastrand::i64(1..=i64::from(i32::MAX)));
+        // The number comes from the names, not from a sequence that could be set back. So it is also the
+        // same in a database that takes this one's place. 47 bits fit six bytes in SQLite.
+        let make = "INSERT INTO outbox_consumers (id, queue, name) VALUES ($3, $1, $2) ON CONFLICT DO NOTHING";
+        let id =
+            Param::Int((stable_hash([queue.as_bytes(), b"\0", name.as_bytes()]) >> 17) as i64 | 1);
         self.execute(Access::Write, Sql::Fresh(make), &[params[0], params[1], id]).await?;
         Ok(Lane(self.read_one(Access::Read, find, &params).await?.int(0)?))
+    }
+
+    /// Like [`reading`](Self::reading), but makes the lane again if the database has lost it.
+    pub(crate) async fn reading_for(&self, inbox: &Inbox) -> Result<Reading, Error> {
+        match self.reading(inbox.lane).await {
+            Err(Error::Database(sqlx::Error::RowNotFound)) => {
+                self.lane(&inbox.queue, &inbox.name).await?;
+                self.reading(inbox.lane).await
+            }
+            outcome => outcome,
+        }
     }
 
     pub(crate) async fn reading(&self, lane: Lane) -> Result<Reading, Error> {

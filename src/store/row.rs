@@ -1,6 +1,7 @@
 //! Reads rows, and the messages in them.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 
@@ -8,7 +9,7 @@ use super::backend::Backend;
 use super::job::{Claimed, Position};
 use crate::error::Error;
 use crate::message::{Destination, Message, json, wire};
-use crate::model::failure::History;
+use crate::model::failure::{History, Reason};
 use crate::util::millis;
 
 /// Reads leniently, so that a damaged row reaches the dead-letter table instead of failing every
@@ -44,7 +45,36 @@ impl<DB: Backend> Row<DB> {
         Ok(self.maybe_text(column)?.unwrap_or_default())
     }
 
-    /// Reads a row that begins with the fields of [`Header`], with `properties` and `body` before the last.
+    pub(super) fn maybe_time(&self, column: usize) -> Result<Option<SystemTime>, Error> {
+        Ok(self.maybe_int(column)?.map(millis::to_time))
+    }
+
+    pub(super) fn reason(&self, column: usize) -> Result<Reason, Error> {
+        Ok(self.text(column)?.parse().unwrap_or(Reason::Other))
+    }
+
+    /// The numbers in a text that has commas between them, sorted, and each once.
+    pub(super) fn ascending(&self, column: usize) -> Result<Vec<i64>, Error> {
+        let listed = self.text(column)?;
+        let mut numbers: Vec<i64> =
+            listed.split(',').filter_map(|number| number.parse().ok()).collect();
+        numbers.sort_unstable();
+        numbers.dedup();
+        Ok(numbers)
+    }
+
+    /// The stored bytes of the properties, if `claimed`, which was read from this row, has none of them.
+    pub(super) fn unreadable_properties(
+        &self,
+        claimed: &Claimed,
+    ) -> Result<Option<Vec<u8>>, Error> {
+        let properties = self.bytes(11)?.unwrap_or_default();
+        let is_unreadable = claimed.damage.is_some()
+            && (json::is_from_sql(properties) || wire::decode(properties).is_none());
+        Ok(is_unreadable.then(|| properties.to_vec()))
+    }
+
+    /// Reads a row that begins with the fields of [`Header`], with `properties` and `body` after `history`.
     pub(super) fn claimed(&self) -> Result<Claimed, Error> {
         let header = Header {
             seq: self.int(0)?,
@@ -59,6 +89,7 @@ impl<DB: Backend> Row<DB> {
             ordering_key: self.maybe_text(9)?,
             history: self.maybe_text(10)?,
             expires_at: self.maybe_int(13)?,
+            is_resend: self.int(14)?,
         };
         Ok(header.with(self.bytes(11)?.unwrap_or_default(), self.bytes(12)?.unwrap_or_default()))
     }
@@ -79,6 +110,7 @@ pub(super) struct Header {
     ordering_key: Option<String>,
     history: Option<String>,
     expires_at: Option<i64>,
+    is_resend: i64,
 }
 
 impl Header {
@@ -115,6 +147,7 @@ impl Header {
             crashes: self.crashes.map(|crashes| crashes.try_into().unwrap_or(0)),
             history: History::decode(self.history.as_deref().map(str::as_bytes)),
             damage,
+            is_resend: self.is_resend != 0,
         }
     }
 }

@@ -41,7 +41,7 @@ impl<DB: Database> Store<DB> {
                 if let Some(prepare) = DB::prepare_migration(&self.name, self.schema()) {
                     DB::script(session.conn, prepare).await?;
                 }
-                let found = self.find(&mut session).await?;
+                let found = self.find_tables(&mut session).await?;
                 if found.version < Some(Self::VERSION) {
                     let script = self.migration_sql(found.version.unwrap_or(0));
                     // No deadline: a large table takes as long as it takes.
@@ -87,7 +87,9 @@ impl<DB: Database> Store<DB> {
         }
         let look_on = async |conn: &mut DB::Connection| {
             let (statements, mut ending) = (self.statements_in(None), Ending::Commit);
-            self.accept(self.find(&mut Session::new(conn, &statements, &mut ending)).boxed().await?)
+            self.accept(
+                self.find_tables(&mut Session::new(conn, &statements, &mut ending)).boxed().await?,
+            )
         };
         if DB::SINGLE_WRITER {
             return look_on(conn).await;
@@ -107,13 +109,13 @@ impl<DB: Database> Store<DB> {
     async fn find_through(&self, pool: &Pool<DB>) -> Result<&Tables, Error> {
         let statements = self.statements_in(None);
         let found = transact(pool, DB::begin(Access::Read), &statements, |mut session| {
-            Box::pin(async move { self.find(&mut session).await })
+            Box::pin(async move { self.find_tables(&mut session).await })
         });
         self.accept(found.await?)
     }
 
     /// Asks the catalogue first: on Postgres, a missing table would abort the transaction.
-    async fn find(&self, session: &mut Session<'_, '_, DB>) -> Result<Found, Error> {
+    async fn find_tables(&self, session: &mut Session<'_, '_, DB>) -> Result<Found, Error> {
         let described = session.fetch_one(DB::DESCRIBE, &[]).await?;
         ConfigError::unless(described.flag(0)?, "the database's encoding", "UTF-8")?;
         let read_committed_by_default = described.flag(1)?;

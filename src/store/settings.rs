@@ -1,33 +1,50 @@
 //! Reads and changes the settings that all processes share.
 
+use std::collections::BTreeMap;
+
 use super::backend::{Access, Param};
 use super::row::Row;
 use super::session::{Session, Sql};
 use super::{Database, Store};
 use crate::error::Error;
-use crate::model::settings::{Setting, Settings};
+use crate::model::settings::{Pause, Setting, Settings};
 use crate::util::millis;
 
-/// The three columns that [`Row::settings`] reads.
-pub(super) const COLUMNS: &str = "
-    (SELECT value FROM outbox_settings WHERE name = 'vhost'),
-    (SELECT value FROM outbox_settings WHERE name = 'confirm-hook'),
-    (SELECT value FROM outbox_settings WHERE name = 'keep-sent')";
+/// The column that [`Row::settings`] reads.
+pub(super) const COLUMN: &str =
+    "(SELECT CAST(json_object_agg(name, value) AS TEXT) FROM outbox_settings)";
+
+/// The name and the value of a pause's row.
+fn row_of(pause: &Pause) -> (String, &str) {
+    match pause {
+        Pause::All => ("pause all".to_owned(), ""),
+        Pause::Exchange(name) => (format!("pause exchange {name}"), name),
+        Pause::Queue(name) => (format!("pause queue {name}"), name),
+    }
+}
 
 impl<DB: Database> Row<DB> {
     pub(super) fn settings(&self) -> Result<Settings, Error> {
-        let keep_sent = self.maybe_text(2)?.and_then(|period| period.parse().ok());
+        let all: BTreeMap<String, String> = serde_json::from_slice(self.bytes(0)?.unwrap_or(b"{}"))
+            .map_err(|error| sqlx::Error::Decode(error.into()))?;
+        let period = |name| all.get(name)?.parse().ok().map(millis::to_duration);
+        let pause = |(name, value): (&String, &String)| {
+            let kinds = [Pause::All, Pause::Exchange(value.clone()), Pause::Queue(value.clone())];
+            kinds.into_iter().find(|pause| row_of(pause).0 == *name)
+        };
         Ok(Settings {
-            virtual_host: self.maybe_text(0)?,
-            confirm_hook: self.bytes(1)?.is_some(),
-            keep_sent: keep_sent.map(millis::to_duration),
+            virtual_host: all.get("vhost").cloned(),
+            confirm_hook: all.contains_key("confirm-hook"),
+            keep_sent: period("keep-sent"),
+            keep_discarded: period("keep-discarded"),
+            paused: all.iter().filter_map(pause).collect(),
         })
     }
 }
 
 impl<DB: Database> Session<'_, '_, DB> {
     pub(super) async fn settings(&mut self) -> Result<Settings, Error> {
-        self.fetch_one(Sql::Fresh(&format!("SELECT {COLUMNS}")), &[]).await?.settings()
+        self.fetch_one(Sql::Fresh(&format!("SELECT {COLUMN}")), &[]).await?.settings()
     }
 }
 
@@ -38,20 +55,36 @@ impl<DB: Database> Store<DB> {
     }
 
     pub(crate) async fn set(&self, setting: &Setting) -> Result<(), Error> {
+        let as_text = |period| millis::of(period).to_string();
         let (name, value) = match setting {
             Setting::VirtualHost(name) => ("vhost", Some(name.clone())),
             Setting::ConfirmHook(on) => ("confirm-hook", on.then(|| "on".to_owned())),
-            Setting::KeepSent(period) => {
-                ("keep-sent", period.map(|period| millis::of(period).to_string()))
-            }
+            Setting::KeepSent(period) => ("keep-sent", period.map(as_text)),
+            Setting::KeepDiscarded(period) => ("keep-discarded", period.map(as_text)),
         };
-        let upsert = "INSERT INTO outbox_settings (name, value) VALUES ($1, $2)
-                      ON CONFLICT (name) DO UPDATE SET value = excluded.value";
-        let (sql, params) = match &value {
+        self.write_setting(name, value.as_deref()).await.map(drop)
+    }
+
+    /// Says whether that changed anything.
+    pub(crate) async fn set_paused(&self, pause: &Pause, is_paused: bool) -> Result<bool, Error> {
+        let (name, value) = row_of(pause);
+        self.write_setting(&name, is_paused.then_some(value)).await
+    }
+
+    /// Says whether anything was paused.
+    pub(crate) async fn resume_all(&self) -> Result<bool, Error> {
+        let sql = Sql::Fresh("DELETE FROM outbox_settings WHERE name LIKE 'pause %'");
+        Ok(self.execute(Access::Write, sql, &[]).await? > 0)
+    }
+
+    async fn write_setting(&self, name: &str, value: Option<&str>) -> Result<bool, Error> {
+        let upsert = "INSERT INTO outbox_settings AS stored (name, value) VALUES ($1, $2)
+                      ON CONFLICT (name) DO UPDATE SET value = excluded.value WHERE stored.value <> excluded.value";
+        let (sql, params) = match value {
             Some(value) => (upsert, &[Param::Text(name), Param::Text(value)][..]),
             None => ("DELETE FROM outbox_settings WHERE name = $1", &[Param::Text(name)][..]),
         };
-        self.execute(Access::Write, Sql::Fresh(sql), params).await.map(drop)
+        Ok(self.execute(Access::Write, Sql::Fresh(sql), params).await? > 0)
     }
 
     /// Records `ours` as the outbox's virtual host unless one is recorded, and returns the settings.

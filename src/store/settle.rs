@@ -51,7 +51,8 @@ const RETRY: &str = "
         due_at = {now} + CAST(value ->> 1 AS BIGINT),
         attempts = coalesce(CAST(value ->> 2 AS BIGINT), attempts),
         exchange = coalesce(value ->> 3, exchange), routing_key = coalesce(value ->> 4, routing_key),
-        history = coalesce(value ->> 5, history)
+        history = coalesce(value ->> 5, history), reason = coalesce(value ->> 6, reason),
+        first_failed_at = coalesce(first_failed_at, {now}), failed_at = {now}
     FROM (SELECT value, CAST(value ->> 0 AS BIGINT) AS seq
           FROM jsonb_array_elements(CAST($1 AS jsonb)) AS r) AS wanted
     WHERE outbox_messages.seq BETWEEN wanted.seq AND wanted.seq";
@@ -61,6 +62,7 @@ const AWAIT_HOOK: &str = "
     UPDATE outbox_messages
     SET token = $2, lane = -1, place = {retrying}, due_at = {now} + coalesce(CAST(value ->> 1 AS BIGINT), 0),
         first_due_at = CASE WHEN value ->> 1 IS NOT NULL THEN coalesce(first_due_at, due_at) END,
+        reason = NULL, first_failed_at = coalesce(first_failed_at, {now}), failed_at = {now},
         hook_attempts = hook_attempts + CASE WHEN value ->> 1 IS NULL THEN 0 ELSE 1 END
     FROM (SELECT value, CAST(value ->> 0 AS BIGINT) AS seq
           FROM jsonb_array_elements(CAST($1 AS jsonb)) AS r) AS wanted
@@ -69,11 +71,12 @@ const AWAIT_HOOK: &str = "
 const BURY: &str = "
     INSERT INTO outbox_dead_letters (seq, enqueued_at, died_at, attempts, mandatory, id, exchange,
         routing_key, ordering_key, reason, detail, history, properties, body, lane, idempotency_key,
-        origin_exchange, origin_routing_key, reference)
+        origin_exchange, origin_routing_key, reference, is_resend, first_failed_at)
     SELECT m.seq, m.enqueued_at, {now}, CAST(value ->> 1 AS BIGINT), m.mandatory, m.id,
         value ->> 2, value ->> 3, m.ordering_key, value ->> 4, value ->> 5, value ->> 6,
         m.properties, m.body, m.lane, m.idempotency_key,
-        CASE WHEN m.lane > 0 THEN m.exchange END, CASE WHEN m.lane > 0 THEN m.routing_key END, m.reference
+        CASE WHEN m.lane > 0 THEN m.exchange END, CASE WHEN m.lane > 0 THEN m.routing_key END, m.reference,
+        m.is_resend, m.first_failed_at
     FROM (SELECT value, CAST(value ->> 0 AS BIGINT) AS seq
           FROM jsonb_array_elements(CAST($1 AS jsonb)) AS r) AS wanted
     CROSS JOIN outbox_messages AS m WHERE m.seq BETWEEN wanted.seq AND wanted.seq AND m.token <> $2";
@@ -83,11 +86,12 @@ const RELEASE: &str = "UPDATE outbox_messages SET token = $2 WHERE seq = ANY($1)
 
 const KEEP_SENT: &str = "
     INSERT INTO outbox_sent (seq, enqueued_at, sent_at, mandatory, id, exchange, routing_key,
-                             ordering_key, properties, body, reference)
-    SELECT seq, enqueued_at, {now}, mandatory, id, exchange, routing_key, ordering_key, properties, body,
-        reference
+                             ordering_key, properties, body, reference, expires_at, attempts, history)
+    SELECT seq, enqueued_at, (SELECT {now}), mandatory, id, exchange, routing_key, ordering_key, properties, body,
+        reference, expires_at, attempts, history
     FROM outbox_messages
-    WHERE seq = ANY($1) AND lane <= 0 AND EXISTS (SELECT 1 FROM outbox_settings WHERE name = 'keep-sent')
+    WHERE seq = ANY($1) AND lane + 0 <= 0 AND is_resend IS NULL
+      AND EXISTS (SELECT 1 FROM outbox_settings WHERE name = 'keep-sent')
     ON CONFLICT (seq) DO NOTHING";
 
 /// The token of each of these rows that has not been delivered. It is 0 for one that has left the
@@ -196,6 +200,7 @@ impl<DB: Database> Session<'_, '_, DB> {
                 Write::Postpone(after) => retries.push(json!([seq, millis::of(*after)])),
                 Write::Retry(after, failed) => {
                     let Failed { attempts, destination: to, history } = &**failed;
+                    let reason = history.0.last().map(|last| last.reason);
                     let (after, history) = (millis::of(*after), history.encode());
                     retries.push(json!([
                         seq,
@@ -203,7 +208,8 @@ impl<DB: Database> Session<'_, '_, DB> {
                         attempts,
                         to.exchange,
                         to.routing_key,
-                        history
+                        history,
+                        reason
                     ]));
                 }
                 Write::Bury(failed) => {

@@ -1,6 +1,6 @@
 //! SQLite.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -28,6 +28,7 @@ const IDIOMS: &[(&str, &str)] = &[
     ("jsonb_array_elements(CAST($N AS jsonb))", "json_each($N)"),
     ("BETWEEN wanted.seq AND wanted.seq", "= wanted.seq"),
     ("ctid", "rowid"),
+    ("json_object_agg", "json_group_object"),
     // A write transaction already holds the whole database.
     ("FOR UPDATE SKIP LOCKED", ""),
     ("FOR UPDATE", ""),
@@ -53,7 +54,7 @@ const CLAIM: &str = "
                           CAST(CASE WHEN token > 0 THEN coalesce(crashes, 0) ELSE crashes END AS INTEGER),
                           mandatory <> 0, CAST(id AS TEXT), CAST(exchange AS TEXT),
                           CAST(routing_key AS TEXT), CAST(ordering_key AS TEXT), CAST(history AS TEXT),
-                          CAST(expires_at AS INTEGER)),
+                          CAST(expires_at AS INTEGER), is_resend IS NOT NULL),
                octet_length(properties), octet_length(body))),
            CAST(group_concat(properties || body, '') AS BLOB)
     FROM outbox_messages WHERE seq IN ({selection})";
@@ -78,7 +79,12 @@ pub(crate) async fn open(path: &Path) -> Result<SqlitePool, Error> {
             Err(error) if is_busy(&error, began.elapsed()) => {
                 tokio::time::sleep(DATABASE_BACKOFF[0]).await;
             }
-            outcome => return outcome,
+            outcome => {
+                // If the file is moved away later, a new connection must not put an empty one in its place.
+                let keep_to_it =
+                    |pool: &SqlitePool| pool.set_connect_options(options.create_if_missing(false));
+                return outcome.inspect(keep_to_it);
+            }
         }
     }
 }
@@ -141,6 +147,10 @@ impl Backend for Sqlite {
 
     fn address(pool: &SqlitePool) -> String {
         pool.connect_options().get_filename().display().to_string()
+    }
+
+    fn file(pool: &SqlitePool) -> Option<PathBuf> {
+        std::path::absolute(pool.connect_options().get_filename()).ok()
     }
 
     fn writer_options(options: SqliteConnectOptions) -> SqliteConnectOptions {

@@ -18,12 +18,12 @@ impl<DB: Database> Store<DB> {
     /// Every pending message, in the order enqueued, with the delay that it was given.
     pub(crate) async fn pending(&self) -> Result<Vec<Message>, Error> {
         let sql = "SELECT seq, due_at, attempts, hook_attempts, crashes, mandatory, id, exchange, routing_key,
-                          ordering_key, history, properties, body, expires_at,
+                          ordering_key, history, properties, body, expires_at, is_resend,
                           CASE WHEN history IS NULL THEN coalesce(first_due_at, due_at) - enqueued_at - 1 END
                    FROM outbox_messages WHERE lane <= 0 ORDER BY seq";
         let rows = self.read(Access::Read, sql, &[]).await?;
         let messages = rows.iter().map(|row| {
-            let delay = Some(millis::to_duration(row.int(14)?)).filter(|delay| !delay.is_zero());
+            let delay = Some(millis::to_duration(row.int(15)?)).filter(|delay| !delay.is_zero());
             let message = Message::clone(&row.claimed()?.message);
             Ok(Message { schedule: delay.map(Schedule::After), ..message })
         });

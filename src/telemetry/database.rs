@@ -43,6 +43,16 @@ impl DatabaseErrors {
         outcome.ok()
     }
 
+    /// The log that these errors go to, which the rest of the worker shares.
+    pub(crate) fn log(&self) -> Throttle {
+        self.0.1.clone()
+    }
+
+    /// Whether the last heartbeat failed.
+    pub(crate) fn is_down(&self) -> bool {
+        self.0.0.lock().contains_key(&Use::Heartbeat)
+    }
+
     /// Why the database is failing, if it is.
     pub(crate) fn current(&self) -> Option<String> {
         self.0.0.lock().values().next().cloned()

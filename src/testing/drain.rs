@@ -11,6 +11,7 @@ use crate::claims::{Job, JobOutcome};
 use crate::error::Error;
 use crate::message::Message;
 use crate::model::health::BrokerState;
+use crate::model::worker::Worker;
 use crate::publisher::ReliablePublisher;
 use crate::relay::Context;
 use crate::relay::engine::Engine;
@@ -25,7 +26,7 @@ const QUIET: Duration = PROBE_ROUND.saturating_add(IDLE_POLL.saturating_mul(3));
 /// How often it may skip ahead with nothing confirmed or dead-lettered in between.
 const MOST_SKIPS: usize = 1000;
 
-/// Relays until only parked messages are left, and returns `true`; or until it is plain that that
+/// Relays until only parked or paused messages are left, and returns `true`; or until it is plain that that
 /// will never be.
 pub(super) async fn drain<DB: Database>(
     publisher: &ReliablePublisher<DB>,
@@ -38,16 +39,21 @@ pub(super) async fn drain<DB: Database>(
     let mut engine = Engine::new(config.clone(), Token::unique(), now);
     engine.broker_changed(BrokerState::Connected, now);
     let (mut last_work, mut skips, mut last_pending) = (now, 0, u64::MAX);
-    let mut pulse = None;
+    let (mut pulse, mut is_paused) = (None, false);
     while skips < MOST_SKIPS {
         let (mut clock, mut settled, mut is_busy) = (Clock::at(now), Vec::new(), false);
         if let Some(beat) = engine.claims.lease.next_heartbeat(&mut clock) {
             // This clock runs far ahead of the database's, so one real heartbeat stands for all.
             if pulse.is_none() {
                 let first = store
-                    .heartbeat(Heartbeat { lease: CERTAINLY_DEAD, ..beat }, Lane::OUTGOING)
+                    .heartbeat(
+                        Heartbeat { lease: CERTAINLY_DEAD, ..beat },
+                        Lane::OUTGOING,
+                        &Worker::starting(),
+                    )
                     .await?;
-                engine.obey(true, first.settings.confirm_hook);
+                engine.obey(true, &first.settings);
+                is_paused = !first.settings.paused.is_empty();
                 pulse = Some(Pulse { joined: false, ..first });
             }
             engine.claims.heard_heartbeat(pulse.as_ref(), now);
@@ -84,7 +90,8 @@ pub(super) async fn drain<DB: Database>(
         if !is_busy && now - last_work > QUIET {
             let stats = store.stats().await?;
             let left_for_others = if config.has_hook { 0 } else { stats.awaiting_hook };
-            if stats.pending <= stats.parked + left_for_others {
+            let is_stuck_on_a_pause = is_paused && stats.pending == last_pending;
+            if stats.pending <= stats.parked + left_for_others || is_stuck_on_a_pause {
                 break;
             }
             skips = if stats.pending < last_pending { 0 } else { skips + 1 };

@@ -1,10 +1,10 @@
 //! The dashboard in headless Chromium, which `.ci/run` installs. With `SCREENSHOTS` set to a folder,
-//! each page is saved there, in light and in dark.
+//! each page is saved there, wide in light and narrow in dark.
 
 use std::process::Stdio;
 
 use base64::Engine;
-use lapin_outbox::Message;
+use lapin_outbox::{Message, Pause, Setting};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
@@ -56,17 +56,32 @@ impl Browser {
             .unwrap();
     }
 
+    async fn script(&self, script: &str) -> Value {
+        self.call("/execute/sync", json!({"script": script, "args": []})).await.unwrap()
+    }
+
+    /// Also checks that nothing is off the side of the screen, on a desk or on a phone.
     async fn arrives_at(&self, page: &str, xpath: &str) {
-        self.find(xpath).await;
-        let Ok(folder) = std::env::var("SCREENSHOTS") else { return };
-        for scheme in ["light", "dark"] {
+        for (width, scheme) in [(380, "dark"), (1240, "light")] {
+            let screen =
+                json!({"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": false});
+            self.devtools("Emulation.setDeviceMetricsOverride", screen).await;
             let features = json!([{"name": "prefers-color-scheme", "value": scheme}]);
             self.devtools("Emulation.setEmulatedMedia", json!({"features": features})).await;
+            self.find(xpath).await;
+            let too_wide = "return [...document.querySelectorAll('html, .scroll')].some(box => box.scrollWidth > box.clientWidth)";
+            assert_eq!(self.script(too_wide).await, false, "{page} at {width} pixels");
+            let Ok(folder) = std::env::var("SCREENSHOTS") else { continue };
+            let height = self.script("return document.documentElement.scrollHeight").await;
+            let clip = json!({"x": 0, "y": 0, "width": width, "height": height, "scale": 1});
             let shot = self
-                .devtools("Page.captureScreenshot", json!({"captureBeyondViewport": true}))
+                .devtools(
+                    "Page.captureScreenshot",
+                    json!({"captureBeyondViewport": true, "clip": clip}),
+                )
                 .await;
             let png = base64::prelude::BASE64_STANDARD.decode(shot["data"].as_str().unwrap());
-            std::fs::write(format!("{folder}/{page}-{scheme}.png"), png.unwrap()).unwrap();
+            std::fs::write(format!("{folder}/{page}-{width}.png"), png.unwrap()).unwrap();
         }
     }
 }
@@ -80,7 +95,11 @@ async fn an_operator_finds_a_dead_letter_and_replays_it_to_the_right_key<DB: Tes
         let message = Message::json(&w.name, "order.plcaed", &body).unwrap();
         message.with_id(format!("order-{n}")).with_header("tenant", "acme")
     };
-    w.kill([order(1), order(2), w.message("other", 3)]).await;
+    let keyed = |n| order(n).with_reference("customer-7").with_ordering_key("customer-7");
+    w.outbox.set(Setting::KeepSent(Some(ms(86_400_000)))).await.unwrap();
+    w.outbox.pause(Pause::Queue("invoices".into())).await.unwrap();
+    w.kill([order(1), order(2), keyed(3), keyed(4), w.message("other", 5)]).await;
+    w.leave_retrying(w.messages("order.shipped", 6..9)).await;
     let (_relay, (_dashboard, url)) = (w.start().await, w.dashboard("").await);
 
     let mut driver = Command::new("chromedriver");
@@ -104,17 +123,61 @@ async fn an_operator_finds_a_dead_letter_and_replays_it_to_the_right_key<DB: Tes
     let session = sessions.call("", wanted).await.unwrap();
     let browser = Browser(format!("{}/{}", sessions.0, session["sessionId"].as_str().unwrap()));
     let journey = async {
-        browser.call("/url", json!({"url": url})).await.unwrap();
+        browser.call("/url", json!({"url": format!("{url}?still=true")})).await.unwrap();
+        until("the first page has its figures", async || {
+            browser.call("/refresh", json!({})).await.unwrap();
+            let text = browser.script("return document.body.innerText").await.to_string();
+            text.contains("Parked keys") && text.contains("connected")
+        })
+        .await;
         let group = "//tr[contains(., 'order.plcaed')]//a";
         browser.arrives_at("overview", group).await;
         browser.press(group, ENTER).await;
-        browser.arrives_at("letters", "//h1[. = 'Dead letters']").await;
+        browser.arrives_at("letters", "//p[. = '3 dead letters']").await;
+
+        // After Back, and with a filter that was typed but not applied, the buttons use what the boxes show.
+        browser.press("//input[@name = 'queue']", &format!("none{ENTER}")).await;
+        browser.find("//p[contains(., 'No dead letter matches')]").await;
+        browser.call("/back", json!({})).await.unwrap();
+        browser.find("//p[. = '3 dead letters']").await;
+        assert_eq!(browser.script("return document.querySelector('[name=queue]').value").await, "");
+        browser.press("//main//input[@name = 'q']", "order-1").await;
+        browser.press("//button[@value = 'discard']", ENTER).await;
+        browser.arrives_at("discard", "//h1[. = 'Discard 1 dead letter?']").await;
+        browser.press("//form[@method = 'post']//button", ENTER).await;
+        browser.arrives_at("done", "//p[. = 'Discarded 1 dead letter.']").await;
+        browser.call("/refresh", json!({})).await.unwrap();
+        browser.press("//a[. = 'Undo…']", ENTER).await;
+        browser.press("//form[@method = 'post']//button", ENTER).await;
+        browser.find("//p[. = 'Restored 1 dead letter.']").await;
+
+        browser.press("//header//input[@name = 'q']", &format!("customer-7{ENTER}")).await;
+        browser.arrives_at("search", "//p[. = '2 messages']").await;
+        browser.press("//a[. = 'order-4']", ENTER).await;
+        browser.arrives_at("parked", "//h1[. = 'Parked message']").await;
+        browser.press("//a[. = 'Controls']", ENTER).await;
+        browser.arrives_at("controls", "//h1[. = 'Controls']").await;
+        browser.press("//input[@name = 'exchange']", &format!("orders{ENTER}")).await;
+        browser.arrives_at("pause", "//h1[starts-with(., 'Pause the exchange')]").await;
+
+        browser.press("//header//input[@name = 'q']", &format!("order-2{ENTER}")).await;
         browser.press("//a[. = 'order-2']", ENTER).await;
         browser.arrives_at("letter", "//pre[contains(., '\"note\": \"<b>ring twice</b>\"')]").await;
+        browser.press("//a[. = 'Correct the body…']", ENTER).await;
+        browser.arrives_at("correct", "//h1[. = 'Replay 1 dead letter?']").await;
+        browser.press("//textarea", ENTER).await;
         browser.press("//input[@name = 'to_routing_key']", &format!("order.placed{ENTER}")).await;
-        browser.arrives_at("confirm", "//h1[. = 'Replay 1 dead letter?']").await;
-        browser.press("//form[@method = 'post']/button", ENTER).await;
-        browser.arrives_at("done", "//p[. = 'Replayed 1 dead letter.']").await;
+        browser.find("//p[. = 'Replayed 1 dead letter.']").await;
+        browser
+            .call("/url", json!({"url": format!("{url}?page=message&sequence=2")}))
+            .await
+            .unwrap();
+        browser.arrives_at("sent", "//h1[. = 'Sent message']").await;
+        browser
+            .call("/url", json!({"url": format!("{url}?page=message&sequence=abc")}))
+            .await
+            .unwrap();
+        browser.arrives_at("error", "//p[@role = 'alert']").await;
     };
     let outcome =
         futures_util::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(journey)).await;
@@ -122,9 +185,7 @@ async fn an_operator_finds_a_dead_letter_and_replays_it_to_the_right_key<DB: Tes
     http(&browser.0, &["-XDELETE"]).await;
     outcome.unwrap();
 
-    w.drained().await;
-    assert_eq!(
-        (w.take_ids("order.placed").await, w.stats().await.dead),
-        (vec!["order-2".into()], 2)
-    );
+    let [arrived] = &w.take("order.placed").await[..] else { panic!("not one") };
+    assert_eq!((&*id_of(arrived), w.stats().await.dead), ("order-2", 3));
+    assert_eq!(arrived.data, [order(2).body(), b"\n"].concat());
 }

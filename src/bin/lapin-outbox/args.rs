@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
-use lapin_outbox::{Filter, Reason};
+use clap::{ArgGroup, Args, Parser, Subcommand};
+
+use crate::selection::{Change, Selection};
 
 macro_rules! examples {
     ($($call:literal),*) => { concat!("Examples:", $("\n  lapin-outbox ", $call),*) };
@@ -18,6 +18,7 @@ macro_rules! examples {
 #[command(version, after_help = examples!(
     "migrate --database-url sqlite:outbox.db",
     "status                 # what is stuck, and why",
+    "find order-1234        # where a message is, and what happens next",
     "dead summary           # what has died, and why",
     "dead replay --reason unroutable"
 ))]
@@ -86,16 +87,58 @@ pub enum Command {
     /// Send messages to the broker until SIGINT or SIGTERM
     #[command(after_help = examples!("relay --config sidecar.toml", "relay --metrics-addr 127.0.0.1:9464", "relay --until-empty --max-attempts 3"))]
     Relay(RelayArgs),
-    /// Count what is pending and dead, and say what is retrying or parked and why
+    /// Count what is pending and dead, say what is stuck and why, and list the relays and consumers
     #[command(after_help = examples!("status", "status --json | jq .pending"))]
     Status,
+    /// Say where messages are, why, and what happens next: the first 100, or with --json all
+    #[command(after_help = examples!("find order-1234", "find --state retrying,parked --exchange orders", "find --reference order-1234 --json"))]
+    Find {
+        /// An id, a reference or an ordering key
+        #[arg(id = "any_name", value_name = "NAME")]
+        name: Option<String>,
+        #[command(flatten)]
+        selection: Selection,
+        /// Begin with the message that was stored last
+        #[arg(long)]
+        newest_first: bool,
+    },
+    /// Make retrying messages due now
+    #[command(after_help = examples!("retry --exchange orders", "retry --all"))]
+    Retry(Change),
+    /// Stop sending to an exchange, or handling a queue, in every process; it costs no attempts
+    #[command(after_help = examples!("pause --exchange orders", "pause --queue billing"))]
+    Pause(PauseArgs),
+    /// End a pause, or with --all every pause
+    #[command(after_help = examples!("resume --exchange orders", "resume --all"))]
+    Resume(PauseArgs),
+    /// Give unsent messages another destination, and replay the dead letters among them
+    #[command(after_help = examples!("redirect --ordering-key order-42 --routing-key order.plcaed --to-routing-key order.placed"))]
+    #[command(mut_group("NewDestination", |group| group.required(true)))]
+    Redirect {
+        #[command(flatten)]
+        change: Change,
+        #[command(flatten)]
+        to: NewDestination,
+    },
+    /// Send kept messages again, under their own ids; see `set keep-sent`
+    #[command(after_help = examples!("resend --exchange orders --since 1d --to-queue analytics"))]
+    Resend {
+        #[command(flatten)]
+        change: Change,
+        /// Send them to this queue alone, with their own routing keys
+        #[arg(long, value_name = "QUEUE")]
+        to_queue: Option<String>,
+    },
+    /// Delete messages in any state, bodies and all
+    #[command(after_help = examples!("erase --reference customer-7 --dry-run"))]
+    Erase(Change),
     /// Print the settings that all processes share, or change one
     #[command(after_help = examples!("set", "set keep-sent 7d", "set confirm-hook off", "set vhost /"))]
     Set {
         /// The setting to change
         #[arg(requires = "value")]
         setting: Option<crate::set::Name>,
-        /// For keep-sent, a duration or off; for vhost, a name; for confirm-hook, on or off
+        /// For keep-sent and keep-discarded, a duration or off; for vhost, a name; for confirm-hook, on or off
         value: Option<String>,
     },
     /// See, replay and clear dead letters
@@ -127,7 +170,7 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = 500, value_parser = clap::value_parser!(u16).range(1..))]
         prefetch: u16,
     },
-    /// Serve web pages on which to see, replay and discard dead letters
+    /// Serve web pages on which to follow messages and steer the outbox
     #[command(after_help = examples!("dashboard", "dashboard --listen 0.0.0.0:8642   # with DASHBOARD_PASSWORD set"))]
     Dashboard {
         /// The IP address and port; any but loopback needs a password
@@ -183,7 +226,7 @@ pub struct RelayArgs {
     /// The longest wait between retries [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     pub retry_max: Option<Duration>,
-    /// Serve /metrics and /healthz on this IP address and port
+    /// Serve /metrics, /healthz and /readyz on this IP address and port
     #[arg(long, value_name = "ADDR")]
     pub metrics_addr: Option<SocketAddr>,
     /// The password of the dashboard that the file asks for; other users of the machine can see it
@@ -207,95 +250,54 @@ pub enum DeadCommand {
         id: String,
     },
     /// Put letters back in the outbox, with their attempts reset
-    #[command(after_help = examples!("dead replay --reason unroutable --dry-run", "dead replay --routing-key order.plcaed --to-routing-key order.placed"))]
+    #[command(after_help = examples!("dead replay --reason unroutable --dry-run", "dead replay --routing-key order.plcaed --to-routing-key order.placed", "dead replay --id order-42 --body-file corrected.json"))]
     Replay {
         #[command(flatten)]
         change: Change,
-        /// Send them to this exchange instead
-        #[arg(long, value_name = "EXCHANGE")]
-        to_exchange: Option<String>,
-        /// Send them with this routing key instead
-        #[arg(long, value_name = "KEY")]
-        to_routing_key: Option<String>,
+        #[command(flatten)]
+        to: NewDestination,
+        /// Replay the one letter that matches with this file's bytes as its body; - for standard input
+        #[arg(long, value_name = "FILE")]
+        body_file: Option<PathBuf>,
     },
     /// Give letters up, but keep them; this frees their ordering keys
     #[command(after_help = examples!("dead discard --id order-42-timeout"))]
     Discard(Change),
+    /// List the latest 20 discards, with the time of each
+    #[command(after_help = examples!("dead discards"))]
+    Discards,
+    /// Undo a discard: make discarded letters dead letters again, and send nothing
+    #[command(after_help = examples!("dead restore --discarded-at 2030-01-31T09:00:00.123Z"))]
+    Restore(Change),
     /// Delete letters, discarded or not
     #[command(after_help = examples!("dead purge --discarded --until 30d"))]
     Purge(Change),
 }
 
+/// Each part that is given replaces the messages' own.
 #[derive(Args)]
-#[command(mut_group("Selection", |group| group.required(true)))]
-pub struct Change {
-    #[command(flatten)]
-    pub selection: Selection,
-    /// Only count the letters that match
+pub struct NewDestination {
+    /// Send them to this exchange instead
+    #[arg(long, value_name = "EXCHANGE")]
+    pub to_exchange: Option<String>,
+    /// Send them with this routing key instead
+    #[arg(long, value_name = "KEY")]
+    pub to_routing_key: Option<String>,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("what").args(["exchange", "queue", "all"]).required(true)))]
+pub struct PauseArgs {
+    /// Sending to this exchange; "" is the default exchange
+    #[arg(long)]
+    pub exchange: Option<String>,
+    /// The consumers of this queue
+    #[arg(long)]
+    pub queue: Option<String>,
+    /// All sending and all consumers
+    #[arg(long)]
+    pub all: bool,
+    /// Only count the messages that are waiting there
     #[arg(long)]
     pub dry_run: bool,
-}
-
-#[derive(Args)]
-pub struct Selection {
-    /// Letters with this message id
-    #[arg(long)]
-    id: Option<String>,
-    /// Letters with this business reference
-    #[arg(long)]
-    reference: Option<String>,
-    /// The one letter with this sequence number, since ids need not be unique
-    #[arg(long, value_name = "N")]
-    sequence: Option<i64>,
-    /// Letters addressed to this exchange, or first published to it
-    #[arg(long)]
-    exchange: Option<String>,
-    /// Letters with exactly this routing key
-    #[arg(long, value_name = "KEY")]
-    routing_key: Option<String>,
-    /// Letters that died in this queue, or in its consumer
-    #[arg(long)]
-    queue: Option<String>,
-    /// Letters that died for this reason
-    #[arg(long, value_parser = reasons())]
-    reason: Option<Reason>,
-    /// Letters that died at or after this time (RFC 3339), or within this long (2h)
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    since: Option<SystemTime>,
-    /// Letters that died before this time (RFC 3339), or more than this long ago (30d)
-    #[arg(long, value_name = "TIME", value_parser = moment)]
-    until: Option<SystemTime>,
-    /// Only discarded letters; without this, only purge includes them
-    #[arg(long)]
-    discarded: bool,
-    /// Every letter; discarded ones only for purge, or with --discarded
-    #[arg(long, conflicts_with_all = ["id", "reference", "sequence", "exchange", "routing_key", "queue", "reason", "since", "until"])]
-    all: bool,
-}
-
-impl Selection {
-    pub fn filter(self) -> Filter {
-        let all = if self.discarded { Filter::all().only_discarded() } else { Filter::all() };
-        let filter = self.id.into_iter().fold(all, Filter::id);
-        let filter = self.reference.into_iter().fold(filter, Filter::reference);
-        let filter = self.sequence.into_iter().fold(filter, Filter::sequence);
-        let filter = self.exchange.into_iter().fold(filter, Filter::exchange);
-        let filter = self.routing_key.into_iter().fold(filter, Filter::routing_key);
-        let filter = self.queue.into_iter().fold(filter, Filter::queue);
-        let filter = self.reason.into_iter().fold(filter, Filter::reason);
-        let filter = self.since.into_iter().fold(filter, Filter::since);
-        self.until.into_iter().fold(filter, Filter::until)
-    }
-}
-
-fn reasons() -> impl TypedValueParser<Value = Reason> {
-    PossibleValuesParser::new(Reason::ALL.iter().map(|reason| reason.as_str()))
-        .try_map(|name| name.parse::<Reason>())
-}
-
-fn moment(text: &str) -> Result<SystemTime, &'static str> {
-    let ago = humantime::parse_duration(text).ok();
-    (crate::line::rfc3339(text).ok())
-        .or_else(|| SystemTime::now().checked_sub(ago?))
-        .ok_or("write a time like 2030-01-31T09:00:00Z, or a duration like 2h")
 }

@@ -1,25 +1,29 @@
 //! `lapin-outbox dead`.
 
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, BufWriter, Write};
 
 use anyhow::{Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use lapin_outbox::{Database, DeadLetter, DeadLetters, Filter};
+use lapin_outbox::{Database, DeadLetter, DeadLetters, Filter, Outbox};
 use serde_json::{Value, json};
 
 use crate::args::DeadCommand;
-use crate::output::{Output, count, name, printable, progress, table, time};
-use crate::status;
+use crate::output::{Output, SHOWN, history, name, printable, table, time};
+use crate::selection::Words;
+use crate::{input, status};
 
-/// How many letters a table shows.
-const SHOWN: usize = 100;
+/// The library's default limit on bodies.
+const LARGEST_BODY_MIB: u64 = 16;
 
 pub async fn run<DB: Database>(
-    letters: DeadLetters<DB>,
+    outbox: Outbox<DB>,
     command: DeadCommand,
     out: Output,
 ) -> Result<()> {
+    let letters = outbox.dead_letters();
+    let words = |verb, past| Words { verb, past, noun: "dead letter" };
+    let count = async |outbox: Outbox<DB>, filter| outbox.dead_letters().count(filter).await;
     match command {
         DeadCommand::Summary(selection) => summarize(&letters, selection.filter(), out).await,
         DeadCommand::List(selection) if !out.json => list(&letters, selection.filter()).await,
@@ -35,44 +39,58 @@ pub async fn run<DB: Database>(
             ensure!(shown > 0, "no dead letter has the id {id:?}");
             Ok(())
         }
-        DeadCommand::Replay { change, to_exchange: exchange, to_routing_key: key } => {
-            let (exchange, key) = (exchange.as_deref(), key.as_deref());
-            let replay = async |letters: DeadLetters<DB>, filter| {
-                letters.replay_to(filter, exchange, key).await
+        DeadCommand::Replay { change, to, body_file } => {
+            let (exchange, key) = (to.to_exchange.as_deref(), to.to_routing_key.as_deref());
+            let words = words("replay", "replayed");
+            let Some(file) = body_file else {
+                let replay = async |outbox: Outbox<DB>, filter| {
+                    outbox.dead_letters().replay_to(filter, exchange, key).await
+                };
+                return change.apply(outbox, words, out, count, replay).await;
             };
-            let filter = change.selection.filter();
-            apply(letters, filter, change.dry_run, ["replay", "replayed"], out, replay).await
+            let (body, filter) =
+                (input::read_bytes(&file, LARGEST_BODY_MIB)?, change.selection.filter());
+            if change.dry_run {
+                letters.check_correction(filter, &body).await?;
+                return Ok(words.would(1, out)?);
+            }
+            letters.replay_with_body(filter, &body, exchange, key).await?;
+            Ok(words.did(1, out)?)
         }
         DeadCommand::Discard(change) => {
-            let discard = async |letters: DeadLetters<DB>, filter| letters.discard(filter).await;
-            let filter = change.selection.filter();
-            apply(letters, filter, change.dry_run, ["discard", "discarded"], out, discard).await
+            let discard =
+                async |outbox: Outbox<DB>, filter| outbox.dead_letters().discard(filter).await;
+            change.apply(outbox, words("discard", "discarded"), out, count, discard).await
+        }
+        DeadCommand::Discards => list_discards(&letters, out).await,
+        DeadCommand::Restore(change) => {
+            let count = async |outbox, filter: Filter| count(outbox, filter.only_discarded()).await;
+            let restore =
+                async |outbox: Outbox<DB>, filter| outbox.dead_letters().restore(filter).await;
+            change.apply(outbox, words("restore", "restored"), out, count, restore).await
         }
         DeadCommand::Purge(change) => {
-            let purge = async |letters: DeadLetters<DB>, filter| letters.purge(filter).await;
-            let filter = change.selection.filter().with_discarded();
-            apply(letters, filter, change.dry_run, ["purge", "purged"], out, purge).await
+            let count = async |outbox, filter: Filter| count(outbox, filter.with_discarded()).await;
+            let purge =
+                async |outbox: Outbox<DB>, filter| outbox.dead_letters().purge(filter).await;
+            change.apply(outbox, words("purge", "purged"), out, count, purge).await
         }
     }
 }
 
-async fn apply<DB: Database>(
-    letters: DeadLetters<DB>,
-    filter: Filter,
-    dry_run: bool,
-    [verb, past]: [&str; 2],
-    out: Output,
-    act: impl AsyncFnOnce(DeadLetters<DB>, Filter) -> Result<u64, lapin_outbox::Error>,
-) -> Result<()> {
-    let is_counted = dry_run || io::stderr().is_terminal();
-    let matching = if is_counted { letters.count(filter.clone()).await? } else { 0 };
-    if dry_run {
-        let text = format!("would {verb} {}", count(matching, "dead letter"));
-        return Ok(out.say(text, json!({"matching": matching}))?);
+async fn list_discards<DB: Database>(letters: &DeadLetters<DB>, out: Output) -> Result<()> {
+    let discards = letters.discards().await?;
+    if out.json {
+        let objects =
+            discards.iter().map(|one| json!({"discarded_at": time(one.at), "count": one.count}));
+        objects.into_iter().try_for_each(|object| out.say("", object))?;
+    } else if discards.is_empty() {
+        writeln!(io::stdout(), "no discarded letters")?;
+    } else {
+        let rows = discards.iter().map(|one| [time(one.at), one.count.to_string()]);
+        table(std::iter::once(["DISCARDED AT", "LETTERS"].map(String::from)).chain(rows))?;
     }
-    let bar = progress(Some(matching), "{human_pos} of {human_len}, {eta} left");
-    let done = act(letters.with_progress(move |done| bar.set_position(done)), filter).await?;
-    Ok(out.say(format!("{past} {}", count(done, "dead letter")), json!({past: done}))?)
+    Ok(())
 }
 
 async fn summarize<DB: Database>(
@@ -149,12 +167,7 @@ fn object(letter: &DeadLetter) -> Value {
 /// JSON in any case, and indented for people.
 fn show(letter: &DeadLetter, out: Output) -> io::Result<()> {
     let (mut whole, message) = (object(letter), &letter.message);
-    let history = letter.history.iter().map(|failure| {
-        let mut entry = json!(failure);
-        entry["at"] = time(failure.at).into();
-        entry
-    });
-    whole["history"] = history.collect();
+    whole["history"] = history(&letter.history);
     let mut properties = message.properties_json();
     whole["headers"] = properties.remove("headers").unwrap_or(json!({}));
     whole["properties"] = properties.into();

@@ -1,4 +1,4 @@
-//! `/metrics` and `/healthz`, for `lapin-outbox relay`.
+//! `/metrics`, `/healthz` and `/readyz`, for `lapin-outbox relay`.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -41,15 +41,20 @@ impl Exporter {
         let metrics = async move || {
             ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], recorder.render())
         };
+        let check = |passes: fn(&Health) -> bool| {
+            let publisher = publisher.clone();
+            get(async move || report(&publisher.health(), passes))
+        };
         let routes = Router::new()
             .route("/metrics", get(metrics))
-            .route("/healthz", get(async move || healthz(&publisher.health())));
+            .route("/healthz", check(|health| health.running))
+            .route("/readyz", check(Health::is_ready));
         tokio::spawn(axum::serve(listener, routes).into_future());
     }
 }
 
-/// An outage shows in the body but not in the status, since a restart would not mend it.
-fn healthz(health: &Health) -> impl IntoResponse + use<> {
+/// An outage of the broker shows in the body, but not in the status.
+fn report(health: &Health, passes: fn(&Health) -> bool) -> impl IntoResponse + use<> {
     let body = serde_json::json!({
         "running": health.running,
         "healthy": health.is_healthy(),
@@ -59,6 +64,6 @@ fn healthz(health: &Health) -> impl IntoResponse + use<> {
         "undeclared": health.undeclared,
         "held_back": health.held_back.len(),
     });
-    let status = if health.running { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    let status = if passes(health) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     (status, [(header::CONTENT_TYPE, "application/json")], format!("{body}\n"))
 }

@@ -16,13 +16,18 @@ pub fn open(path: &Path) -> Result<(Box<dyn Read + Send>, Option<u64>)> {
     Ok((Box::new(file), length))
 }
 
-/// The whole of a UTF-8 file that is smaller than `largest_mib`.
-pub fn read_text(path: &Path, largest_mib: u64) -> Result<String> {
+/// The whole of a file of at most `largest_mib`.
+pub fn read_bytes(path: &Path, largest_mib: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read = open(path)?.0.take(largest_mib << 20).read_to_end(&mut bytes);
+    let read = open(path)?.0.take((largest_mib << 20) + 1).read_to_end(&mut bytes);
     let length = read.with_context(|| format!("cannot read {path:?}"))?;
-    ensure!((length as u64) < largest_mib << 20, "{path:?} is over {largest_mib} MiB");
-    String::from_utf8(bytes)
+    ensure!(length as u64 <= largest_mib << 20, "{path:?} is over {largest_mib} MiB");
+    Ok(bytes)
+}
+
+/// The same, for a file in UTF-8.
+pub fn read_text(path: &Path, largest_mib: u64) -> Result<String> {
+    String::from_utf8(read_bytes(path, largest_mib)?)
         .ok()
         .with_context(|| format!("{path:?} is not UTF-8; save it as UTF-8"))
 }

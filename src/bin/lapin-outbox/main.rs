@@ -7,15 +7,18 @@ mod dashboard;
 mod dead;
 mod enqueue;
 mod exporter;
+mod find;
 mod input;
 mod line;
 mod open;
 mod output;
 mod relay;
+mod selection;
 mod set;
 mod sidecar;
 mod signal;
 mod status;
+mod steer;
 mod topology;
 
 use std::io::{IsTerminal, Write, stderr, stdout};
@@ -23,7 +26,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser};
-use lapin_outbox::{Archiver, Cancellation, Database, Outbox};
+use lapin_outbox::{Archiver, Cancellation, Database, Filter, Outbox};
 use serde_json::json;
 use tracing_subscriber::EnvFilter;
 
@@ -105,7 +108,20 @@ async fn run<DB: Database>(
         }
         Command::Set { setting, value } => set::run(&outbox, setting.zip(value), out).await?,
         Command::Status => status::run(&outbox, out).await?,
-        Command::Dead(command) => dead::run(outbox.dead_letters(), command, out).await?,
+        Command::Find { name, selection, newest_first } => {
+            let filter = name.into_iter().fold(selection.filter(), Filter::named);
+            find::run(&outbox, if newest_first { filter.newest_first() } else { filter }, out)
+                .await?
+        }
+        Command::Retry(change) => steer::retry(outbox, change, out).await?,
+        Command::Pause(what) => steer::pause(&outbox, what, true, out).await?,
+        Command::Resume(what) => steer::pause(&outbox, what, false, out).await?,
+        Command::Redirect { change, to } => steer::redirect(outbox, change, to, out).await?,
+        Command::Resend { change, to_queue } => {
+            steer::resend(outbox, change, to_queue, out).await?
+        }
+        Command::Erase(change) => steer::erase(outbox, change, out).await?,
+        Command::Dead(command) => dead::run(outbox, command, out).await?,
         Command::Cancel { id, reference } => cancel(&outbox, id, reference, out).await?,
         Command::Archive { queue, until_empty, prefetch } => {
             let archiver = Archiver::new(outbox, open::broker(&cli.target)?, queue);

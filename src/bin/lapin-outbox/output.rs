@@ -5,8 +5,12 @@ use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use lapin_outbox::Failure;
 use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
+
+/// How many messages a table shows.
+pub const SHOWN: usize = 100;
 
 /// Escapes what a terminal would obey, the way JSON does, so that JSON stays valid.
 pub fn printable(text: &str) -> String {
@@ -25,6 +29,16 @@ pub fn printable(text: &str) -> String {
 /// RFC 3339, in UTC.
 pub fn time(time: SystemTime) -> String {
     jiff::Timestamp::try_from(time).map_or_else(|_| String::new(), |time| format!("{time:.3}"))
+}
+
+/// Failures as JSON, with their times as text.
+pub fn history(failures: &[Failure]) -> Value {
+    let entry = |failure: &Failure| {
+        let mut entry = serde_json::json!(failure);
+        entry["at"] = time(failure.at).into();
+        entry
+    };
+    failures.iter().map(entry).collect()
 }
 
 /// `1 message`, `2 messages`.

@@ -1,5 +1,7 @@
 //! `lapin-outbox set`.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use lapin_outbox::{Database, Error, Outbox, Setting};
 use serde_json::json;
@@ -11,6 +13,8 @@ use crate::output::{Output, table};
 pub enum Name {
     /// How long confirmed messages are kept
     KeepSent,
+    /// How long discarded letters are kept; off keeps them until they are purged
+    KeepDiscarded,
     /// The virtual host that the outbox serves
     Vhost,
     /// Whether confirmed messages wait for a relay that has a confirm hook
@@ -22,16 +26,14 @@ fn parse(name: Name, value: String) -> Result<Setting, WrongCall> {
         (Name::Vhost, _) => Setting::VirtualHost(value),
         (Name::ConfirmHook, "on" | "off") => Setting::ConfirmHook(value == "on"),
         (Name::ConfirmHook, _) => return Err(WrongCall::new("`confirm-hook` must be on or off")),
-        (Name::KeepSent, "off") => Setting::KeepSent(None),
-        (Name::KeepSent, _) => {
-            let period = humantime::parse_duration(&value);
-            Setting::KeepSent(Some(
-                period.map_err(|_| {
-                    WrongCall::new("`keep-sent` must be off, or a duration like 7d")
-                })?,
-            ))
-        }
+        (Name::KeepSent, _) => Setting::KeepSent(period("keep-sent", &value)?),
+        (Name::KeepDiscarded, _) => Setting::KeepDiscarded(period("keep-discarded", &value)?),
     })
+}
+
+fn period(setting: &str, value: &str) -> Result<Option<Duration>, WrongCall> {
+    let wrong = |_| WrongCall::new(format!("`{setting}` must be off, or a duration like 7d"));
+    (value != "off").then(|| humantime::parse_duration(value).map_err(wrong)).transpose()
 }
 
 /// Makes the change, if one is given, and prints all settings.
@@ -47,15 +49,23 @@ pub async fn run<DB: Database>(
         }
     }
     let settings = outbox.settings().await?;
-    let keep_sent = settings
-        .keep_sent
-        .map_or("off".into(), |period| humantime::format_duration(period).to_string());
+    let [keep_sent, keep_discarded] = [settings.keep_sent, settings.keep_discarded].map(|period| {
+        period.map_or("off".into(), |period| humantime::format_duration(period).to_string())
+    });
     let confirm_hook = if settings.confirm_hook { "on" } else { "off" };
     if out.json {
-        let object = json!({"keep-sent": keep_sent, "vhost": settings.virtual_host, "confirm-hook": confirm_hook});
+        let object = json!({
+            "keep-sent": keep_sent, "keep-discarded": keep_discarded,
+            "vhost": settings.virtual_host, "confirm-hook": confirm_hook,
+        });
         return Ok(out.say("", object)?);
     }
     let vhost = settings.virtual_host.as_deref().unwrap_or("(none yet)");
-    let rows = [["keep-sent", &keep_sent], ["vhost", vhost], ["confirm-hook", confirm_hook]];
+    let rows = [
+        ["keep-sent", &keep_sent],
+        ["keep-discarded", &keep_discarded],
+        ["vhost", vhost],
+        ["confirm-hook", confirm_hook],
+    ];
     Ok(table(rows.map(|row| row.map(String::from)))?)
 }

@@ -4,6 +4,8 @@
 mod command;
 mod database;
 mod effects;
+#[cfg(feature = "dashboard")]
+mod pages;
 mod proxy;
 mod rabbit;
 mod replica;
@@ -18,6 +20,8 @@ use std::time::{Duration, Instant};
 pub use command::*;
 pub use database::*;
 pub use effects::*;
+#[cfg(feature = "dashboard")]
+pub use pages::*;
 pub use proxy::*;
 pub use rabbit::*;
 pub use replica::*;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use lapin_outbox::{
-    Archiver, Broker, BrokerState, DeadLetter, Filter, Message, Outbox, PublisherBuilder,
-    ReliablePublisher, RetryPolicy, SqlOutbox, Stats,
+    Archiver, Broker, BrokerState, DeadLetter, Filter, Found, Message, Outbox, PublisherBuilder,
+    ReliablePublisher, RetryPolicy, SqlOutbox, State, Stats,
 };
 
 use super::{PATIENCE, Proxy, Rabbit, TestDb, ms, setting, unique_name, until};
@@ -67,6 +67,11 @@ pub fn in_this_world<DB: TestDb>(
 /// Retries every 20 ms.
 pub fn quick_retries(attempts: u32) -> RetryPolicy {
     RetryPolicy::ladder([ms(20)]).with_max_attempts(attempts)
+}
+
+/// Waits longer than any test does.
+pub fn hourly_retries() -> RetryPolicy {
+    RetryPolicy::ladder([ms(3_600_000)]).with_max_attempts(9)
 }
 
 /// Starts a publisher, and waits until it is connected.
@@ -180,6 +185,36 @@ impl<DB: TestDb> World<DB> {
 
     pub async fn drained(&self) {
         self.until_pending(0).await;
+    }
+
+    /// Everything that matches, a few at a time.
+    pub async fn find(&self, filter: Filter) -> Vec<Found> {
+        let (mut found, mut next) = (Vec::new(), Some(filter));
+        while let Some(filter) = next {
+            let page = self.outbox.find(filter, 7).await.unwrap();
+            found.extend(page.messages);
+            next = page.next;
+        }
+        found
+    }
+
+    pub async fn find_ids(&self, filter: Filter) -> Vec<String> {
+        self.find(filter).await.into_iter().map(|found| found.id).collect()
+    }
+
+    pub async fn until_state(&self, state: State, count: u64) {
+        let holds = async || self.outbox.count(Filter::all().state(state)).await.unwrap() == count;
+        until(&format!("{count} are {state}"), holds).await;
+    }
+
+    /// Has a relay fail these once, and leaves them due again in an hour.
+    pub async fn leave_retrying(&self, messages: Vec<Message>) {
+        let count = self.outbox.count(Filter::all().state(State::Retrying)).await.unwrap();
+        let count = count + messages.len() as u64;
+        self.enqueue(messages).await;
+        let relay = connected(self.builder().retry_policy(hourly_retries())).await;
+        self.until_state(State::Retrying, count).await;
+        relay.shutdown(PATIENCE).await.unwrap();
     }
 
     pub async fn dead(&self) -> Vec<DeadLetter> {
