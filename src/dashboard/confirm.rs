@@ -3,9 +3,9 @@
 use maud::{Markup, html};
 
 use super::action::Action;
-use super::layout::{Page, counted, name, time};
-use super::list::messages_table;
-use super::params::{Params, View, moment, unquoted};
+use super::layout::{Page, counted};
+use super::list::{conditions, messages_table};
+use super::params::{Params, View};
 use super::problem::{Problem, bad};
 use super::{body, message};
 use crate::model::filter::Filter;
@@ -13,7 +13,6 @@ use crate::model::settings::Pause;
 use crate::model::state::State;
 use crate::outbox::Outbox;
 use crate::store::Database;
-use crate::util::millis;
 
 /// Enough to recognise what a filter has caught.
 const EXAMPLES: usize = 5;
@@ -65,7 +64,7 @@ pub(super) async fn page<DB: Database>(
             @match action {
                 Action::Pause | Action::Resume => { dt { "Waiting there now" } dd { (counted(count, "message")) } }
                 Action::KeepSent | Action::KeepDiscarded => { dt { "Deletes now" } dd { (counted(count, "message")) } }
-                _ => (conditions(params, &covered)?),
+                _ => (coverage(params, &covered)?),
             }
             dt { "What happens" } dd { (action.effect()) }
         }
@@ -113,30 +112,8 @@ fn question(params: &Params, count: u64) -> Result<String, Problem> {
     })
 }
 
-fn conditions(params: &Params, covered: &Filter) -> Result<Markup, Problem> {
-    let names = [
-        ("Id, reference or key", &params.q),
-        ("Id", &params.id),
-        ("Reference", &params.reference),
-        ("Ordering key", &params.ordering_key),
-        ("Number", &params.sequence),
-        ("Exchange", &params.exchange),
-        ("Routing key", &params.routing_key),
-        ("Queue", &params.queue),
-        ("Reason", &params.reason),
-    ];
-    let names: Vec<_> = names
-        .into_iter()
-        .filter_map(|(label, field)| Some((label, name(&unquoted(field)?))))
-        .collect();
-    let times = [
-        ("Since", moment(&params.since)?),
-        ("Until", moment(&params.until)?),
-        ("Discarded at", params.discarded_at.map(millis::to_time)),
-    ];
-    let times =
-        times.into_iter().filter_map(|(label, at)| Some((label, html! { (time(at?)) " UTC" })));
-    let all: Vec<_> = names.into_iter().chain(times).collect();
+fn coverage(params: &Params, covered: &Filter) -> Result<Markup, Problem> {
+    let all = conditions(params)?;
     let states: Vec<_> = State::ALL
         .iter()
         .filter(|state| covered.takes(**state))

@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use super::action::Action;
 use super::layout::{Page, clock, counted, destination, link, name, sentence, table, time, tone};
-use super::params::{Params, View, moment};
+use super::params::{Params, View, moment, unquoted};
 use super::problem::Problem;
 use crate::model::failure::Reason;
 use crate::model::found::Found;
@@ -53,12 +53,15 @@ pub(super) async fn page<DB: Database>(
         false => messages.iter().map(|found| found.state).collect(),
     };
     let content = html! {
-        // One form, so that a button always acts on what the boxes show. A browser must not fill them in
-        // from its history.
+        // One form, so that a button always acts on what the boxes show. After Back, a browser may keep what
+        // was typed there, so the total says which filter the list has.
         form action="?" autocomplete="off" {
             (filter_fields(params, state)?)
             @if !messages.is_empty() { div.row {
-                p.total role="status" { @if has_uncounted { "More than " } (counted(total, noun)) }
+                p.total role="status" {
+                    strong { @if has_uncounted { "More than " } (counted(total, noun)) }
+                    @for (label, value) in conditions(params)? { span.quiet { " · " (label) " " (value) } }
+                }
                 @for action in Action::ON_LISTS.iter().filter(|action| states.iter().any(|state| action.takes(*state))) {
                     button name="action" value=(action.name()) { (action.verb()) "…" }
                 }
@@ -119,6 +122,33 @@ pub(super) fn what_next(found: &Found) -> Markup {
         Some(at) => { "At " (time(at)) " " (found.next) "." }
         None => (sentence(&found.next)),
     } }
+}
+
+/// The filter in words, apart from its state.
+pub(super) fn conditions(params: &Params) -> Result<Vec<(&'static str, Markup)>, Problem> {
+    let names = [
+        ("Id, reference or key", &params.q),
+        ("Id", &params.id),
+        ("Reference", &params.reference),
+        ("Ordering key", &params.ordering_key),
+        ("Number", &params.sequence),
+        ("Exchange", &params.exchange),
+        ("Routing key", &params.routing_key),
+        ("Queue", &params.queue),
+        ("Reason", &params.reason),
+    ];
+    let names: Vec<_> = names
+        .into_iter()
+        .filter_map(|(label, field)| Some((label, name(&unquoted(field)?))))
+        .collect();
+    let times = [
+        ("Since", moment(&params.since)?),
+        ("Until", moment(&params.until)?),
+        ("Discarded at", params.discarded_at.map(millis::to_time)),
+    ];
+    let times =
+        times.into_iter().filter_map(|(label, at)| Some((label, html! { (time(at?)) " UTC" })));
+    Ok(names.into_iter().chain(times).collect())
 }
 
 fn filter_fields(params: &Params, state: Option<State>) -> Result<Markup, Problem> {

@@ -133,14 +133,21 @@ async fn an_operator_finds_a_dead_letter_and_replays_it_to_the_right_key<DB: Tes
         let group = "//tr[contains(., 'order.plcaed')]//a";
         browser.arrives_at("overview", group).await;
         browser.press(group, ENTER).await;
-        browser.arrives_at("letters", "//p[. = '3 dead letters']").await;
+        browser.arrives_at("letters", "//strong[. = '3 dead letters']").await;
 
         // After Back, and with a filter that was typed but not applied, the buttons use what the boxes show.
         browser.press("//input[@name = 'queue']", &format!("none{ENTER}")).await;
         browser.find("//p[contains(., 'No dead letter matches')]").await;
         browser.call("/back", json!({})).await.unwrap();
-        browser.find("//p[. = '3 dead letters']").await;
-        assert_eq!(browser.script("return document.querySelector('[name=queue]').value").await, "");
+        browser.find("//strong[. = '3 dead letters']").await;
+        // A browser may keep the page as it was left, with the typing.
+        let is_typed =
+            browser.script("return document.querySelector('[name=queue]').value").await == "none";
+        browser.press("//button[@value = 'discard']", ENTER).await;
+        let heading = if is_typed { "Nothing to do" } else { "Discard 3 dead letters?" };
+        browser.find(&format!("//h1[. = '{heading}']")).await;
+        browser.press("//a[. = 'Dead letters']", ENTER).await;
+        browser.find("//strong[. = '4 dead letters']").await;
         browser.press("//main//input[@name = 'q']", "order-1").await;
         browser.press("//button[@value = 'discard']", ENTER).await;
         browser.arrives_at("discard", "//h1[. = 'Discard 1 dead letter?']").await;
@@ -152,7 +159,7 @@ async fn an_operator_finds_a_dead_letter_and_replays_it_to_the_right_key<DB: Tes
         browser.find("//p[. = 'Restored 1 dead letter.']").await;
 
         browser.press("//header//input[@name = 'q']", &format!("customer-7{ENTER}")).await;
-        browser.arrives_at("search", "//p[. = '2 messages']").await;
+        browser.arrives_at("search", "//strong[. = '2 messages']").await;
         browser.press("//a[. = 'order-4']", ENTER).await;
         browser.arrives_at("parked", "//h1[. = 'Parked message']").await;
         browser.press("//a[. = 'Controls']", ENTER).await;

@@ -103,6 +103,7 @@ async fn every_filter_agrees_with_a_look_at_each_message<DB: TestDb>(w: &World<D
     let mut name = || *random.choice(&names).unwrap();
     let mut some = |key: &str| [(); 12].map(|()| w.message(key, name()).with_reference(name()));
     w.kill([some("q"), some("typo")].concat()).await;
+    one_in_each_state(w).await;
     w.enqueue(
         some("q")
             .into_iter()
