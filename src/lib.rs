@@ -61,7 +61,7 @@
 //! | `testing` | The module `testing`: assertions and a fake broker, for your own tests |
 //! | `cli` | The `lapin-outbox` command, and the module `definitions`, which reads RabbitMQ's exports |
 //!
-//! It needs Rust 1.94 and tokio, and re-exports [`lapin`] 4 and [`sqlx`] 0.9. In the crate's source,
+//! It needs Rust 1.100 and tokio, and re-exports [`lapin`] 4 and [`sqlx`] 0.9. In the crate's source,
 //! the manual is in `docs`, and `examples/order_service.rs` is a whole axum service.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]

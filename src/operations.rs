@@ -138,7 +138,7 @@ impl<DB: Database> Outbox<DB> {
     }
 
     /// Deletes the messages that match, in any state, bodies and all, and returns how many. That frees
-    /// their ordering keys. A message that a relay is sending just then may still reach its queue.
+    /// their ordering keys. A message that is being sent or handled then, or within the next second, still is.
     ///
     /// Idempotency keys, and ids in the inbox, stay until their periods end, so that no duplicate brings an
     /// erased message back.

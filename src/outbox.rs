@@ -70,7 +70,7 @@ impl<DB: Database> Outbox<DB> {
     /// where a connection of the pool first finds them.
     pub fn new(pool: Pool<DB>) -> Self {
         let store = Arc::new(Store::new(pool));
-        let (max_body_size, keep_keys) = (DEFAULT_MAX_BODY_SIZE, Duration::from_secs(24 * 3600));
+        let (max_body_size, keep_keys) = (DEFAULT_MAX_BODY_SIZE, Duration::from_hours(24));
         Self {
             notifier: Notifier::shared(store.identity()),
             store,

@@ -88,6 +88,7 @@ pub(crate) struct Claims {
     /// them, and that must wait until the window is empty.
     has_orphans: bool,
     peers: i64,
+    recalls: u64,
     /// The consumer's queue. A relay has none.
     queue: Option<String>,
     /// Whether rows in the table may be past their deadlines.
@@ -111,6 +112,7 @@ impl Claims {
             last_job_settled: false,
             has_orphans: false,
             peers: 0,
+            recalls: 0,
             queue,
             has_expired: false,
             last_query_expired: false,
@@ -263,9 +265,11 @@ impl Claims {
         self.lease.answered(pulse, now);
         let Some(pulse) = pulse else { return false };
         self.has_expired |= pulse.has_expired;
-        if pulse.joined {
-            // This worker may have been taken for dead, and its rows taken over.
+        let is_recalled = std::mem::replace(&mut self.recalls, pulse.recalls) != pulse.recalls;
+        if pulse.joined || is_recalled {
+            // Its rows may have been erased; or taken over, if this worker was taken for dead.
             self.window.release_unstarted();
+            self.poller.scan_now();
         }
         let peers_changed = std::mem::replace(&mut self.peers, pulse.peers) != pulse.peers;
         if peers_changed {

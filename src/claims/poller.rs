@@ -9,6 +9,7 @@ use super::OwnQueries;
 use super::clock::Clock;
 use super::cursor::Cursor;
 use super::key_queue::KeyQueue;
+use super::wakeup::spacing;
 use super::window::{State, Window};
 use crate::store::job::{Answer, Budget, Claimed, Peek, Position, Query, Range, Write};
 use crate::store::notify::Arrivals;
@@ -25,6 +26,7 @@ pub(crate) struct Poller {
     pub(super) keys: KeyQueue,
     /// The source whose turn it is.
     turn: usize,
+    last_peek: Option<Instant>,
     next_peek: Option<Instant>,
     next_full_scan: Option<Instant>,
     full_scans: Pacer,
@@ -44,6 +46,7 @@ impl Poller {
             cursors: [Range::Immediate, Range::Timed].map(Cursor::new),
             keys: KeyQueue::default(),
             turn: 0,
+            last_peek: None,
             next_peek: None,
             next_full_scan: None,
             full_scans: Pacer::default(),
@@ -124,7 +127,7 @@ impl Poller {
         if !clock.reached(self.next_peek) {
             return None;
         }
-        self.next_peek = Some(clock.now + IDLE_POLL);
+        (self.last_peek, self.next_peek) = (Some(clock.now), Some(clock.now + IDLE_POLL));
         let is_full = self.next_full_scan <= Some(clock.now);
         let after = (self.cursors.each_ref().map(|cursor| cursor.after), self.keys.since);
         Some(Query::Peek { after: (!is_full).then_some(after) })
@@ -194,6 +197,10 @@ impl Poller {
         self.average_size = bytes.checked_div(rows.len()).unwrap_or(self.average_size);
         match query {
             Query::Claim { range, .. } => {
+                // Only peeks find another process's rows, so those are what must be spaced.
+                if let Some((next, last)) = self.next_peek.as_mut().zip(self.last_peek) {
+                    *next = (last + spacing(rows.len() as u64)).max(*next);
+                }
                 let failing =
                     rows.iter().filter(|row| own.is_failing(&row.message.destination)).count();
                 self.cursors[*range as usize].claimed(

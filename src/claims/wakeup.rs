@@ -9,6 +9,12 @@ use tokio::time::Instant;
 use super::clock::Clock;
 use crate::tuning::{CLAIM_SPACING, IDLE_POLL};
 
+/// A look for each of many rows would take the database's time from their writers. So each row beyond the
+/// first puts the next look off by a millisecond.
+pub(super) fn spacing(rows: u64) -> Duration {
+    Duration::from_millis(rows.saturating_sub(1)).min(CLAIM_SPACING)
+}
+
 #[derive(Default)]
 pub(super) struct Wakeup {
     next_look: Option<Instant>,
@@ -43,10 +49,8 @@ impl Wakeup {
     pub(super) fn begin(&mut self, clock: &mut Clock) -> bool {
         let is_due = self.next_look.is_some() && clock.reached(self.next_look.max(self.not_before));
         if is_due {
-            // A look for each of many rows would take the database's time from their writers. So
-            // each row beyond the first puts the next look off by a millisecond.
-            let spacing = Duration::from_millis(self.news.saturating_sub(1)).min(CLAIM_SPACING);
-            (self.not_before, self.next_look, self.news) = (Some(clock.now + spacing), None, 0);
+            (self.not_before, self.next_look, self.news) =
+                (Some(clock.now + spacing(self.news)), None, 0);
         }
         is_due
     }

@@ -66,7 +66,7 @@ impl<DB: Database> ConsumerBuilder<DB> {
     /// ```
     pub fn new(outbox: Outbox<DB>, broker: Broker, queue: impl Into<String>) -> Self {
         let queue = queue.into();
-        let period = Duration::from_secs(7 * 24 * 3600);
+        let period = Duration::from_hours(7 * 24);
         let feed = Feed::new(broker, queue.clone(), PREFETCH_TO_STORE);
         let config = ConsumerConfig {
             inbox: Inbox { lane: Lane::OUTGOING, name: queue.clone(), queue, period },

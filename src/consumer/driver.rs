@@ -72,7 +72,7 @@ pub(super) fn run<DB: Database>(
         };
         tokio::select! {
             cut_off = drive(context.clone(), engine, reader, links, stop) => cut_off,
-            never = keep_gauges_current(own_gauges, &observer.outbox_meter, count) => match never {},
+            never = keep_gauges_current(own_gauges, &observer.outbox_meter, count) => never,
         }
     }
 }
@@ -122,7 +122,8 @@ async fn drive<DB: Database>(
         let is_paused = engine.is_paused();
         let permits = Permits {
             may_read: engine.may_read(clock.now),
-            is_paused: is_paused || engine.is_paused_by_operator,
+            is_paused,
+            is_paused_by_operator: engine.is_paused_by_operator,
         };
         links.permits.send_if_modified(|old| std::mem::replace(old, permits) != permits);
         let was_paused = {

@@ -199,10 +199,11 @@ impl Engine {
         self.on_trial.take_if(|seq| self.claims.window.get(*seq).is_none());
     }
 
-    /// Whether a call may start that is not a suspect's.
+    /// Whether a call may start that is not a suspect's. An operator's pause does not stop the few
+    /// deliveries that were already on their way to a handler, since they must not stay unacked.
     pub(crate) fn has_room(&mut self, clock: &mut Clock) -> bool {
         let most = if self.is_paused() { 1 } else { self.config.concurrency };
-        self.takes_work()
+        !self.stopping
             && !self.has_suspects()
             && self.running < most
             && self.breaker.refill(clock) > 0

@@ -25,6 +25,7 @@ pub(super) type KeyFrom = dyn Fn(&Delivery) -> Option<String> + Send + Sync;
 pub(super) struct Permits {
     pub(super) may_read: bool,
     pub(super) is_paused: bool,
+    pub(super) is_paused_by_operator: bool,
 }
 
 pub(super) struct Intake {
@@ -89,10 +90,13 @@ impl Recipient for Intake {
         let direct = self.direct.as_ref().filter(|_| is_plain);
         let Some(direct) = direct else { return Some((received, ack)) };
         let mut permits = self.permits.clone();
+        if permits.borrow().is_paused_by_operator {
+            return Some((received, ack));
+        }
         tokio::select! {
             biased;
             Ok(slot) = direct.reserve() => slot.send((self.delivery(received), ack)),
-            _ = permits.wait_for(|permits| permits.is_paused) => return Some((received, ack)),
+            _ = permits.wait_for(|permits| permits.is_paused || permits.is_paused_by_operator) => return Some((received, ack)),
         }
         None
     }

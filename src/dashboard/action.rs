@@ -90,7 +90,7 @@ impl Action {
             Self::Erase => [
                 "Erase",
                 "Erased",
-                "They are deleted, bodies and all. Those that are waiting are never sent or handled. This cannot be undone.",
+                "They are deleted, bodies and all. Those that are waiting are not sent or handled, unless that begins within a second. This cannot be undone.",
             ],
             Self::Pause => [
                 "Pause",
@@ -174,6 +174,21 @@ impl Params {
         let wrong = |_| bad("Write off, or a duration like 7d.");
         let keep = self.keep.trim();
         (keep != "off").then(|| humantime::parse_duration(keep).map_err(wrong)).transpose()
+    }
+
+    /// Stands for exactly the messages that match, if the action is hard to take back and older messages
+    /// can come to match in place of those that were confirmed.
+    pub(super) async fn digest<DB: Database>(
+        &self,
+        outbox: &Outbox<DB>,
+        covered: &Filter,
+    ) -> Result<Option<u64>, Problem> {
+        let can_change =
+            self.state()?.map_or(covered.reason.is_some(), |state| State::WAITING.contains(&state));
+        if !can_change || !matches!(self.action()?, Action::Erase | Action::Redirect) {
+            return Ok(None);
+        }
+        Ok(Some(outbox.store.snapshot(covered).await?.digest()))
     }
 
     /// The messages that the action changes. For a retention, those that it deletes if it is set at `now`.

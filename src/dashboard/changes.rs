@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
-use maud::{Markup, html};
+use maud::{Html, html};
 use parking_lot::Mutex;
 use tracing::{error, info};
 
@@ -20,12 +20,16 @@ use crate::util::text;
 
 /// A change that takes longer goes on in the background, and its page follows it.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// The same form within this time is not a second decision.
+const DOUBLE_CLICK: Duration = Duration::from_secs(5);
 /// How many changes that have ended are remembered, and how long the first page shows one that failed.
 const REMEMBERED: usize = 50;
-const FAILURE_SHOWN_FOR: Duration = Duration::from_secs(3600);
+const FAILURE_SHOWN_FOR: Duration = Duration::from_hours(1);
 
 struct Change {
     id: u64,
+    /// The address that asked for it, with what was typed.
+    request: String,
     action: Action,
     confirmed: u64,
     began_at: SystemTime,
@@ -34,6 +38,16 @@ struct Change {
 }
 
 impl Change {
+    /// Whether `later` is the same form sent again, as by a double click. A resend would send everything twice.
+    fn is_repeated_by(&self, later: &Self) -> bool {
+        let is_recent = self.began_at.elapsed().unwrap_or_default() < DOUBLE_CLICK;
+        let stands = match self.outcome.get() {
+            None => true,
+            Some(outcome) => outcome.is_ok() && (is_recent || self.action == Action::Resend),
+        };
+        stands && self.request == later.request && !self.action.is_setting()
+    }
+
     /// Once it has succeeded, the address holds the whole result, so that any replica can show it.
     fn address(&self) -> Params {
         let address =
@@ -47,7 +61,7 @@ impl Change {
     }
 
     /// `None` once it has succeeded.
-    fn notice(&self) -> Option<Markup> {
+    fn notice(&self) -> Option<Html> {
         let what = match self.action.is_setting() {
             true => self.action.verb().to_owned(),
             false => {
@@ -73,12 +87,17 @@ impl Change {
 pub(super) struct Changes(Mutex<VecDeque<Arc<Change>>>);
 
 impl Changes {
-    fn add(&self, change: Arc<Change>) {
+    /// Fails, with the earlier change, if this one only repeats that.
+    fn add(&self, change: Arc<Change>) -> Result<(), Arc<Change>> {
         let mut changes = self.0.lock();
+        if let Some(earlier) = changes.iter().find(|earlier| earlier.is_repeated_by(&change)) {
+            return Err(earlier.clone());
+        }
         changes.push_front(change);
         if changes.len() > REMEMBERED {
             changes.pop_back_if(|oldest| oldest.outcome.get().is_some());
         }
+        Ok(())
     }
 
     pub(super) fn are_running(&self) -> bool {
@@ -86,7 +105,7 @@ impl Changes {
     }
 
     /// For the first page: what is under way, and what has failed lately.
-    pub(super) fn notices(&self) -> Markup {
+    pub(super) fn notices(&self) -> Html {
         let is_news = |change: &&Arc<Change>| {
             change.outcome.get().is_none()
                 || change.began_at.elapsed().unwrap_or_default() < FAILURE_SHOWN_FOR
@@ -153,6 +172,11 @@ impl<DB: Database> Dashboard<DB> {
                     let why = "More match than were confirmed, so nothing was done. This is the new count.";
                     return Err(Problem::Refused(StatusCode::CONFLICT, why.into()));
                 }
+                if params.digest(&outbox, &order.filter).await? != params.digest {
+                    let why = "Other messages match than were confirmed, so nothing was done. If they keep changing, \
+                               pause them first, or choose them by something other than their state.";
+                    return Err(Problem::Refused(StatusCode::CONFLICT, why.into()));
+                }
                 Ok(order)
             }
         };
@@ -160,13 +184,16 @@ impl<DB: Database> Dashboard<DB> {
         let (id, action, began_at) = (fastrand::u64(..), order.action, SystemTime::now());
         let change = Arc::new(Change {
             id,
+            request: params.link(),
             action,
             confirmed,
             began_at,
             so_far: 0.into(),
             outcome: OnceLock::new(),
         });
-        self.changes.add(change.clone());
+        if let Err(earlier) = self.changes.add(change.clone()) {
+            return Ok(earlier.address());
+        }
         let (dashboard, running, watched) = (self.clone(), change.clone(), change.clone());
         let outbox =
             self.outbox.clone().with_progress(move |done| watched.so_far.store(done, Relaxed));

@@ -1,6 +1,6 @@
 //! The backlog, the rates and the dead letters over time, as bars.
 
-use maud::{Markup, html};
+use maud::{Html, html};
 use serde::{Deserialize, Serialize};
 
 use super::layout::{age, clock, counted, number};
@@ -72,7 +72,7 @@ impl Charts {
     }
 
     /// `deaths` are by the minute.
-    pub(super) fn render(&self, deaths: &[(i64, u64)], params: &Params) -> Markup {
+    pub(super) fn render(&self, deaths: &[(i64, u64)], params: &Params) -> Html {
         let series = |value: fn(&Activity) -> u64| {
             self.heights(self.activity.iter().map(|step| (step.minute, value(step))))
         };
@@ -96,7 +96,9 @@ impl Charts {
             }
             p.quiet { "A bar for every " (age(step)) ", in UTC. The backlog is counted only while a relay or a consumer runs." }
             div.charts {
-                (self.chart("Backlog", &format!("at most {}", number(most(&backlog))), "", &backlog))
+                @let highest = self.activity.iter().filter_map(|step| step.backlog).max();
+                @let summary = highest.map_or("not counted".to_owned(), |highest| format!("at most {}", number(highest)));
+                (self.chart("Backlog", &summary, "", &backlog))
                 @for (title, tone, heights) in &rates {
                     @if most(heights) > 0 || *title == "Confirmed" {
                         @let rate = most(heights) as f64 / step.as_secs_f64();
@@ -113,7 +115,7 @@ impl Charts {
     }
 
     /// The bars of dead letters lead to their lists.
-    fn chart(&self, title: &str, summary: &str, tone: &str, heights: &[u64]) -> Markup {
+    fn chart(&self, title: &str, summary: &str, tone: &str, heights: &[u64]) -> Html {
         let (most, bars) =
             (heights.iter().copied().max().unwrap_or(0).max(1), heights.len() as i64);
         html! {

@@ -1,6 +1,6 @@
 //! The page that says what an action covers, and asks before it is done.
 
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use super::action::Action;
 use super::layout::{Page, counted};
@@ -25,6 +25,7 @@ pub(super) async fn page<DB: Database>(
     // What comes to match from here on is left out.
     let params = &Params { as_of: Some(now + 1), ..params.clone() };
     let covered = params.covered(now)?;
+    let digest = params.digest(outbox, &covered).await?;
     let count = outbox.count(covered.clone()).await?;
     let back = match action.is_setting() {
         true => Params::of(View::Controls),
@@ -52,6 +53,7 @@ pub(super) async fn page<DB: Database>(
     let confirmed = Params {
         count: Some(count),
         as_of: params.as_of,
+        digest,
         keep: params.keep.clone(),
         ..params.plain()
     }
@@ -112,7 +114,7 @@ fn question(params: &Params, count: u64) -> Result<String, Problem> {
     })
 }
 
-fn coverage(params: &Params, covered: &Filter) -> Result<Markup, Problem> {
+fn coverage(params: &Params, covered: &Filter) -> Result<Html, Problem> {
     let all = conditions(params)?;
     let states: Vec<_> = State::ALL
         .iter()

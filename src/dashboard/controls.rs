@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use super::action::Action;
 use super::layout::{Page, action_button, capitalised, name, table};
@@ -50,7 +50,7 @@ fn period(period: Option<Duration>) -> String {
 }
 
 /// One box, which leads to the confirmation of `action`.
-fn form(action: Action, label: &str, field: &str, value: &str) -> Markup {
+fn form(action: Action, label: &str, field: &str, value: &str) -> Html {
     html! {
         form.row action="?" autocomplete="off" {
             (Params::default().doing(action).hidden())

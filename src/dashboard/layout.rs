@@ -3,8 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
-use axum::response::{Html, IntoResponse, Response};
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use axum::response::{IntoResponse, Response};
+use maud::{DOCTYPE, Html, html};
 
 use super::params::{Params, View, quoted};
 use crate::model::failure::Reason;
@@ -16,14 +16,14 @@ const REFRESH: u8 = 3;
 
 pub(super) struct Page {
     pub(super) title: String,
-    pub(super) content: Markup,
+    pub(super) content: Html,
     pub(super) status: StatusCode,
     /// After how many seconds it loads itself again.
     pub(super) refresh: Option<u8>,
 }
 
 impl Page {
-    pub(super) fn new(title: impl Into<String>, content: Markup) -> Self {
+    pub(super) fn new(title: impl Into<String>, content: Html) -> Self {
         Self { title: title.into(), content, status: StatusCode::OK, refresh: None }
     }
 
@@ -52,7 +52,7 @@ impl Page {
                     @if let Some(seconds) = refresh { meta http-equiv="refresh" content=(seconds); }
                     link rel="icon" href="data:,";
                     title { (self.title) " · " (outbox) }
-                    style { (PreEscaped(include_str!("style.css"))) }
+                    style { (Html::from_already_escaped_const(include_str!("style.css"))) }
                 }
                 body {
                     a.skip href="#main" { "Skip to the content" }
@@ -84,7 +84,7 @@ impl Page {
                 }
             }
         };
-        (self.status, Html(markup.into_string())).into_response()
+        (self.status, axum::response::Html(markup.into_string())).into_response()
     }
 }
 
@@ -127,16 +127,16 @@ pub(super) fn clock(millis: i64, pattern: &str) -> String {
     jiff::Timestamp::from_millisecond(millis).unwrap_or_default().strftime(pattern).to_string()
 }
 
-pub(super) fn time(time: SystemTime) -> Markup {
+pub(super) fn time(time: SystemTime) -> Html {
     html! { time { (clock(millis::since_epoch(time), "%F %T")) } }
 }
 
-pub(super) fn name(name: &str) -> Markup {
+pub(super) fn name(name: &str) -> Html {
     html! { code { (quoted(name)) } }
 }
 
 /// `None` stands for many routing keys.
-pub(super) fn destination(exchange: &str, routing_key: Option<&str>) -> Markup {
+pub(super) fn destination(exchange: &str, routing_key: Option<&str>) -> Html {
     html! {
         @if exchange.is_empty() { span.quiet { "default exchange" } } @else { (name(exchange)) }
         span.quiet { " → " }
@@ -144,7 +144,7 @@ pub(super) fn destination(exchange: &str, routing_key: Option<&str>) -> Markup {
     }
 }
 
-pub(super) fn why(reason: Reason, detail: &str) -> Markup {
+pub(super) fn why(reason: Reason, detail: &str) -> Html {
     html! { span.reason { (reason) } " " span.detail { (detail) } }
 }
 
@@ -158,20 +158,20 @@ pub(super) fn tone(state: State) -> &'static str {
     }
 }
 
-pub(super) fn link(to: &Params, text: Markup) -> Markup {
+pub(super) fn link(to: &Params, text: Html) -> Html {
     html! { a href=(to.link()) { (text) } }
 }
 
 /// Leads to the confirmation of the action in `params`.
-pub(super) fn action_button(params: &Params, label: &str) -> Markup {
+pub(super) fn action_button(params: &Params, label: &str) -> Html {
     html! { a.button href=(params.link()) { (label) "…" } }
 }
 
 /// On a narrow screen each row becomes a card, whose cells show their headings.
 pub(super) fn table<const N: usize>(
     headings: [&str; N],
-    rows: impl IntoIterator<Item = [Markup; N]>,
-) -> Markup {
+    rows: impl IntoIterator<Item = [Html; N]>,
+) -> Html {
     html! {
         div.scroll { table {
             thead { tr { @for heading in headings { th scope="col" { (heading) } } } }

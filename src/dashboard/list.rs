@@ -2,11 +2,11 @@
 
 use std::time::SystemTime;
 
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use super::action::Action;
 use super::layout::{Page, clock, counted, destination, link, name, sentence, table, time, tone};
-use super::params::{Params, View, moment, unquoted};
+use super::params::{Params, View, WAITING, moment, unquoted};
 use super::problem::Problem;
 use crate::model::failure::Reason;
 use crate::model::found::Found;
@@ -88,7 +88,7 @@ pub(super) async fn page<DB: Database>(
     Ok(Page::new(if state == Some(State::Dead) { "Dead letters" } else { "Messages" }, content))
 }
 
-pub(super) fn messages_table(messages: &[Found]) -> Markup {
+pub(super) fn messages_table(messages: &[Found]) -> Html {
     let row = |found: &Found| {
         [
             html! {
@@ -110,14 +110,14 @@ pub(super) fn messages_table(messages: &[Found]) -> Markup {
     )
 }
 
-pub(super) fn whereabouts(found: &Found) -> Markup {
+pub(super) fn whereabouts(found: &Found) -> Html {
     html! {
         @if let Some(to) = &found.destination { (destination(&to.exchange, Some(&to.routing_key))) " " }
         @if let Some(queue) = &found.queue { span.quiet { "in " } (name(queue)) }
     }
 }
 
-pub(super) fn what_next(found: &Found) -> Markup {
+pub(super) fn what_next(found: &Found) -> Html {
     html! { @match found.next_at {
         Some(at) => { "At " (time(at)) " " (found.next) "." }
         None => (sentence(&found.next)),
@@ -125,7 +125,7 @@ pub(super) fn what_next(found: &Found) -> Markup {
 }
 
 /// The filter in words, apart from its state.
-pub(super) fn conditions(params: &Params) -> Result<Vec<(&'static str, Markup)>, Problem> {
+pub(super) fn conditions(params: &Params) -> Result<Vec<(&'static str, Html)>, Problem> {
     let names = [
         ("Id, reference or key", &params.q),
         ("Id", &params.id),
@@ -151,7 +151,7 @@ pub(super) fn conditions(params: &Params) -> Result<Vec<(&'static str, Markup)>,
     Ok(names.into_iter().chain(times).collect())
 }
 
-fn filter_fields(params: &Params, state: Option<State>) -> Result<Markup, Problem> {
+fn filter_fields(params: &Params, state: Option<State>) -> Result<Html, Problem> {
     // These come from links, and have boxes only then.
     let exact = [
         ("Id", "id", &params.id),
@@ -178,6 +178,7 @@ fn filter_fields(params: &Params, state: Option<State>) -> Result<Markup, Proble
             }
             label { "State" select name="state" {
                 option value="" { "any" }
+                option value=(WAITING) selected[params.state == WAITING] { "any that waits" }
                 @for &choice in State::ALL { option selected[Some(choice) == state] { (choice) } }
             } }
             label { "Reason" select name="reason" {

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use super::action::Action;
 use super::body;
@@ -99,7 +99,7 @@ pub(super) async fn page<DB: Database>(
     Ok(Page::new(title, content).refreshing_if(is_under_way))
 }
 
-fn facts(found: &Found) -> Markup {
+fn facts(found: &Found) -> Html {
     let names = [
         ("Id", Some(&found.id)),
         ("Reference", found.reference.as_ref()),
@@ -121,7 +121,7 @@ fn facts(found: &Found) -> Markup {
     }
 }
 
-fn actions(found: &Found, this: &Params, is_editable: bool) -> Markup {
+fn actions(found: &Found, this: &Params, is_editable: bool) -> Html {
     let is_letter = matches!(found.state, State::Dead | State::Discarded);
     let is_outgoing = found.queue.is_none();
     let applies = |action: &&Action| match action {
@@ -158,8 +158,8 @@ fn actions(found: &Found, this: &Params, is_editable: bool) -> Markup {
     }
 }
 
-fn timeline(found: &Found) -> Markup {
-    let event = |at: Option<SystemTime>, tone: &str, what: Markup| {
+fn timeline(found: &Found) -> Html {
+    let event = |at: Option<SystemTime>, tone: &str, what: Html| {
         html! { @if let Some(at) = at { li class=(tone) { (time(at)) div { (what) } } } }
     };
     html! {

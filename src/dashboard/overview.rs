@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use super::Dashboard;
 use super::action::Action;
@@ -13,7 +13,7 @@ use super::layout::{
     Page, action_button, age, capitalised, counted, destination, link, name, number, table, time,
     tone, why,
 };
-use super::params::{Params, View, quoted};
+use super::params::{Params, View, WAITING, quoted};
 use super::problem::Problem;
 use super::workers::Workers;
 use crate::error::Error;
@@ -73,7 +73,7 @@ pub(super) async fn page<DB: Database>(
     Ok(Page::new("Overview", content).refreshing_if(is_under_way))
 }
 
-fn tiles(census: &Census) -> Markup {
+fn tiles(census: &Census) -> Html {
     let always = [State::Pending, State::Scheduled, State::Retrying, State::Parked, State::Dead];
     let states = State::ALL.iter().map(|&state| (state, census.count(state)));
     let oldest = census.stats.oldest_pending.max(census.stats.oldest_received);
@@ -84,14 +84,14 @@ fn tiles(census: &Census) -> Markup {
                     dl { dt { (capitalised(state.as_str())) } dd { (number(count)) } }
                 }
             }
-            a.warn[oldest > Some(OVERDUE)] href=(Params { order: "oldest".into(), ..Params::of(View::Messages) }.link()) {
+            a.warn[oldest > Some(OVERDUE)] href=(Params { state: WAITING.into(), order: "oldest".into(), ..Params::of(View::Messages) }.link()) {
                 dl { dt { "Longest wait" } dd { (oldest.map_or("–".into(), age)) } }
             }
         }
     }
 }
 
-fn verdict(census: &Census) -> Markup {
+fn verdict(census: &Census) -> Html {
     let has_failures = census.count(State::Retrying) + census.count(State::Parked) > 0;
     html! {
         @if census.stats.oldest_pending > Some(OVERDUE) && !has_failures {
@@ -102,7 +102,7 @@ fn verdict(census: &Census) -> Markup {
     }
 }
 
-fn failures(census: &Census) -> Markup {
+fn failures(census: &Census) -> Html {
     let (parked, parked_keys) = (&census.stuck.parked, census.stats.parked_keys);
     html! {
         (groups("Dead letters", "dead letter", State::Dead, &census.dead, census.count(State::Dead)))
@@ -121,7 +121,7 @@ fn failures(census: &Census) -> Markup {
     }
 }
 
-fn groups(title: &str, noun: &str, state: State, groups: &[FailureGroup], total: u64) -> Markup {
+fn groups(title: &str, noun: &str, state: State, groups: &[FailureGroup], total: u64) -> Html {
     let row = |group: &FailureGroup| {
         let list = Params {
             // A waiting message has that reason only for want of another.
@@ -150,7 +150,7 @@ fn groups(title: &str, noun: &str, state: State, groups: &[FailureGroup], total:
     } }
 }
 
-fn parked_key(parked: &ParkedKey) -> [Markup; 4] {
+fn parked_key(parked: &ParkedKey) -> [Html; 4] {
     let key = Params {
         ordering_key: quoted(&parked.key),
         order: "oldest".into(),
@@ -164,7 +164,7 @@ fn parked_key(parked: &ParkedKey) -> [Markup; 4] {
     ]
 }
 
-fn discard(discard: &Discard) -> [Markup; 3] {
+fn discard(discard: &Discard) -> [Html; 3] {
     let letters = Params {
         discarded_at: Some(millis::since_epoch(discard.at)),
         ..Params::of(View::Messages)

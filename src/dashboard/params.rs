@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use maud::{Markup, html};
+use maud::{Html, html};
 use serde::{Deserialize, Serialize};
 
 use super::action::Action;
@@ -13,6 +13,9 @@ use super::problem::{Problem, bad};
 use crate::model::filter::Filter;
 use crate::model::state::State;
 use crate::util::{millis, text};
+
+/// In place of a state, stands for all of [`State::WAITING`].
+pub(super) const WAITING: &str = "waiting";
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -69,6 +72,8 @@ pub(super) struct Params {
     /// How many messages were confirmed, and when.
     pub(super) count: Option<u64>,
     pub(super) as_of: Option<i64>,
+    /// Which ones, where others could take their places.
+    pub(super) digest: Option<u64>,
     /// A change that is under way; or how many messages one dealt with.
     pub(super) change: Option<u64>,
     pub(super) done: Option<u64>,
@@ -155,7 +160,7 @@ impl Params {
     /// The same messages, from the first, with nothing to do to them.
     pub(super) fn plain(&self) -> Self {
         let (to_exchange, to_routing_key, to_queue, keep, body) = Default::default();
-        let (follows, precedes, action, count, as_of, change, done) = Default::default();
+        let (follows, precedes, action, count, as_of, digest, change, done) = Default::default();
         Self {
             follows,
             precedes,
@@ -167,6 +172,7 @@ impl Params {
             body,
             count,
             as_of,
+            digest,
             change,
             done,
             ..self.clone()
@@ -180,14 +186,20 @@ impl Params {
         unquoted(&self.sequence).map(|number| number.parse().map_err(wrong)).transpose()
     }
 
-    /// `None` for any state.
+    /// `None` for any state, and for [`WAITING`].
     pub(super) fn state(&self) -> Result<Option<State>, Problem> {
+        if self.state == WAITING {
+            return Ok(None);
+        }
         let by_default = (self.page == Some(View::Letters)).then_some(State::Dead);
         Ok(unquoted(&self.state).map(|name| name.parse()).transpose()?.or(by_default))
     }
 
     pub(super) fn filter(&self) -> Result<Filter, Problem> {
-        let mut filter = self.state()?.into_iter().fold(Filter::all(), Filter::state);
+        let mut filter = match self.state == WAITING {
+            true => Filter::all().states(State::WAITING.iter().copied()),
+            false => self.state()?.into_iter().fold(Filter::all(), Filter::state),
+        };
         (filter.name, filter.id) = (unquoted(&self.q), unquoted(&self.id));
         (filter.reference, filter.ordering_key) =
             (unquoted(&self.reference), unquoted(&self.ordering_key));
@@ -212,7 +224,7 @@ impl Params {
     }
 
     /// Carries all of this through a form.
-    pub(super) fn hidden(&self) -> Markup {
+    pub(super) fn hidden(&self) -> Html {
         html! { @for (name, value) in self.fields() { input type="hidden" name=(name) value=(value); } }
     }
 }

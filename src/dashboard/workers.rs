@@ -1,6 +1,6 @@
 //! Which relays and consumers are running, and which should be.
 
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use super::action::Action;
 use super::layout::{link, name, number, sentence, table, time};
@@ -46,7 +46,7 @@ impl Workers {
         !self.unattended.is_empty() || !self.paused.is_empty() || self.broker_trouble().is_some()
     }
 
-    pub(super) fn warnings(&self) -> Markup {
+    pub(super) fn warnings(&self) -> Html {
         html! {
             @for queue in &self.unattended { p.notice.bad role="alert" {
                 @match queue {
@@ -66,7 +66,7 @@ impl Workers {
         }
     }
 
-    pub(super) fn table(&self) -> Markup {
+    pub(super) fn table(&self) -> Html {
         if self.running.is_empty() {
             return html! { p.quiet { "None is running." } };
         }

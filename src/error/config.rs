@@ -50,6 +50,6 @@ impl ConfigError {
         setting: &'static str,
         expected: &'static str,
     ) -> Result<(), Self> {
-        holds.then_some(()).ok_or(Self::OutOfRange { setting, expected })
+        holds.ok_or(Self::OutOfRange { setting, expected })
     }
 }

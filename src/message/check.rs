@@ -10,7 +10,7 @@ use crate::error::{Error, InvalidMessage};
 use crate::util::text;
 
 /// Keeps every time far inside what milliseconds in an `i64` can hold.
-pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+pub(crate) const LONGEST_DELAY: Duration = Duration::from_hours(100 * 366 * 24);
 /// RabbitMQ's default `max_message_size`.
 pub(crate) const DEFAULT_MAX_BODY_SIZE: usize = 16 << 20;
 /// RabbitMQ's own limit: ten years.

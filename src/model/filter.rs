@@ -159,7 +159,7 @@ impl Filter {
     }
 
     /// Only what [`redirect`](crate::Outbox::redirect) takes: messages that are still to be sent, and
-    /// dead letters that a relay would send if they were replayed.
+    /// dead letters that a relay has given up on.
     pub fn unsent(self) -> Self {
         let states = State::WAITING.iter().copied().chain([State::Dead]);
         Self { only_outgoing: true, ..self.states(states) }

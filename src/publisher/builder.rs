@@ -170,7 +170,7 @@ impl<DB: Database> PublisherBuilder<DB> {
         let Budget { rows, bytes } = config.window;
         let fits = (1..=1_000_000).contains(&rows) && (1..=usize::MAX / 4).contains(&bytes);
         ConfigError::unless(fits, "window", "1 to 1,000,000 messages, and at least 1 byte")?;
-        let sensible = Duration::from_millis(100)..=Duration::from_secs(3600);
+        let sensible = Duration::from_millis(100)..=Duration::from_hours(1);
         for (name, value) in [("lease", config.lease), ("confirm_timeout", config.confirm_timeout)]
         {
             ConfigError::unless(sensible.contains(&value), name, "from 100 ms to 1 hour")?;

@@ -44,7 +44,7 @@ impl<DB: Database> Task<DB> {
         let own_gauges = || outlets.meter.relay(&outlets.health());
         tokio::select! {
             stopped = self.supervise(Observer::new(outlets.clone())) => stopped,
-            never = keep_gauges_current(own_gauges, &outlets.meter, || store.stats()) => match never {},
+            never = keep_gauges_current(own_gauges, &outlets.meter, || store.stats()) => never,
         }
     }
 

@@ -11,7 +11,7 @@ use crate::model::outcome::Cancellation;
 use crate::util::millis;
 
 /// How long the outbox remembers that a row was cancelled, purged or erased. `outbox_cancel` has it too.
-const REMEMBER_WITHDRAWN: Duration = Duration::from_secs(25 * 3600);
+const REMEMBER_WITHDRAWN: Duration = Duration::from_hours(25);
 
 /// Which messages to cancel.
 #[derive(Clone, Copy)]

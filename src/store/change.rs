@@ -67,6 +67,15 @@ pub(crate) struct Snapshot {
     pub(crate) without_destination: u64,
 }
 
+#[cfg(feature = "dashboard")]
+impl Snapshot {
+    /// Equal for snapshots of the same messages.
+    pub(crate) fn digest(&self) -> u64 {
+        let bytes: Vec<u8> = self.seqs.iter().flat_map(|seq| seq.to_le_bytes()).collect();
+        crate::util::hash::stable_hash([&bytes, b"", b""])
+    }
+}
+
 impl<DB: Database> Store<DB> {
     /// One statement, so that a message which comes to match while a change is under way is no part of it.
     pub(crate) async fn snapshot(&self, filter: &Filter) -> Result<Snapshot, Error> {

@@ -24,16 +24,15 @@ const LOG_LEFT_BEHIND: &str = "has been replaced, but the old one's write-ahead 
 type Identity = (u64, u64);
 
 /// Also returns its length.
-#[cfg(unix)]
 fn identify(path: &Path) -> Option<(Identity, u64)> {
-    use std::os::unix::fs::MetadataExt;
-    std::fs::metadata(path).ok().map(|file| ((file.dev(), file.ino()), file.len()))
-}
-
-/// Other systems do not let an open file move.
-#[cfg(not(unix))]
-fn identify(_: &Path) -> Option<(Identity, u64)> {
-    None
+    cfg_select! {
+        unix => {
+            use std::os::unix::fs::MetadataExt;
+            std::fs::metadata(path).ok().map(|file| ((file.dev(), file.ino()), file.len()))
+        }
+        // Other systems do not let an open file move.
+        _ => None,
+    }
 }
 
 pub(super) struct FileWatch {

@@ -317,5 +317,7 @@ pub(crate) struct Pulse {
     pub(crate) has_replicas: bool,
     /// Whether a row of the worker's lane is past its deadline.
     pub(crate) has_expired: bool,
+    /// Changes when a claimed row has been erased, whichever worker held it.
+    pub(crate) recalls: u64,
     pub(crate) settings: Settings,
 }

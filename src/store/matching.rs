@@ -184,6 +184,7 @@ impl<'a> Matching<'a> {
             (filter.routing_key.is_some(), "#routing_key = $6"),
             (filter.queue.is_some(), queue),
             (filter.only_outgoing, "lane + 0 = 0"),
+            (filter.only_outgoing && table == Table::Dead, "origin_exchange IS NULL"),
         ];
         let mut all: Vec<_> = fixed
             .iter()
@@ -202,7 +203,7 @@ impl<'a> Matching<'a> {
         );
         all.extend(filter.as_of.map(|moment| match self.tables()[..] {
             [_] if filter.takes_only(State::Discarded) => format!("discarded_at < {moment}"),
-            [_] => format!("{} < {moment}", table.time()),
+            [_] if !filter.only_outgoing => format!("{} < {moment}", table.time()),
             // A message may move from table to table meanwhile.
             _ => format!("enqueued_at < {moment}"),
         }));

@@ -24,9 +24,18 @@ fn row_of(pause: &Pause) -> (String, &str) {
 }
 
 impl<DB: Database> Row<DB> {
+    fn by_name(&self) -> Result<BTreeMap<String, String>, Error> {
+        let all = serde_json::from_slice(self.bytes(0)?.unwrap_or(b"{}"));
+        Ok(all.map_err(|error| sqlx::Error::Decode(error.into()))?)
+    }
+
+    /// How often [`Session::recall_claims`] has been called.
+    pub(super) fn recalls(&self) -> Result<u64, Error> {
+        Ok(self.by_name()?.get("recalls").and_then(|count| count.parse().ok()).unwrap_or(0))
+    }
+
     pub(super) fn settings(&self) -> Result<Settings, Error> {
-        let all: BTreeMap<String, String> = serde_json::from_slice(self.bytes(0)?.unwrap_or(b"{}"))
-            .map_err(|error| sqlx::Error::Decode(error.into()))?;
+        let all = self.by_name()?;
         let period = |name| all.get(name)?.parse().ok().map(millis::to_duration);
         let pause = |(name, value): (&String, &String)| {
             let kinds = [Pause::All, Pause::Exchange(value.clone()), Pause::Queue(value.clone())];
@@ -43,6 +52,13 @@ impl<DB: Database> Row<DB> {
 }
 
 impl<DB: Database> Session<'_, '_, DB> {
+    /// Has every worker, at its next heartbeat, give back the rows that it holds and has not started on.
+    pub(super) async fn recall_claims(&mut self) -> Result<(), Error> {
+        let sql = "INSERT INTO outbox_settings AS stored (name, value) VALUES ('recalls', '1')
+                   ON CONFLICT (name) DO UPDATE SET value = CAST(CAST(stored.value AS BIGINT) + 1 AS TEXT)";
+        self.execute(sql, &[]).await.map(drop)
+    }
+
     pub(super) async fn settings(&mut self) -> Result<Settings, Error> {
         self.fetch_one(Sql::Fresh(&format!("SELECT {COLUMN}")), &[]).await?.settings()
     }

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::backend::{Access, Param};
 use super::job::{Failed, Token, Unsettled, Write};
 use super::new_row::json;
-use super::session::{Session, Sql};
+use super::session::{Ending, Session, Sql};
 use super::sql::{Returns, Routine};
 use super::{Database, Fault, Store, fault};
 use crate::error::Error;
@@ -16,11 +16,12 @@ use crate::util::millis;
 
 pub(super) const ROUTINES: &[&Routine] = &[&DELETE_SIMPLE, &DELETE_SIMPLE_RUN, &DELETE];
 
-/// Whether deleting is all that a confirmed row needs: no setting asks for more, and the period of
-/// its idempotency key began within the last second.
+/// Whether a confirmed row needs no hook, and the period of its idempotency key began within the last second.
 const IS_SIMPLE: &str = "
-    AND NOT EXISTS (SELECT 1 FROM outbox_settings WHERE name IN ('confirm-hook', 'keep-sent'))
+    AND NOT EXISTS (SELECT 1 FROM outbox_settings WHERE name = 'confirm-hook')
     AND (idempotency_key IS NULL OR enqueued_at > (SELECT {now} - 1000))";
+const IS_NOT_KEPT: &str =
+    " AND NOT EXISTS (SELECT 1 FROM outbox_settings WHERE name = 'keep-sent')";
 
 const DELETE_OURS: &str = "DELETE FROM outbox_messages WHERE token = $1 AND seq = ANY($2)";
 
@@ -32,14 +33,22 @@ pub(super) const DELETE: Routine = Routine {
     sql: &[DELETE_OURS],
 };
 
-const DELETE_SIMPLE: Routine =
-    Routine { name: "delete_simple", impatient: true, sql: &[DELETE_OURS, IS_SIMPLE], ..DELETE };
+const DELETE_SIMPLE: Routine = Routine {
+    name: "delete_simple",
+    impatient: true,
+    sql: &[DELETE_OURS, IS_SIMPLE, IS_NOT_KEPT],
+    ..DELETE
+};
 
 /// A backlog is confirmed in unbroken runs, which take one descent of the index.
 const DELETE_SIMPLE_RUN: Routine = Routine {
     name: "delete_simple_run",
     parameters: "bigint, bigint, bigint",
-    sql: &["DELETE FROM outbox_messages WHERE token = $1 AND seq BETWEEN $2 AND $3", IS_SIMPLE],
+    sql: &[
+        "DELETE FROM outbox_messages WHERE token = $1 AND seq BETWEEN $2 AND $3",
+        IS_SIMPLE,
+        IS_NOT_KEPT,
+    ],
     ..DELETE_SIMPLE
 };
 
@@ -84,6 +93,7 @@ const BURY: &str = "
 const HOLD: &str = "UPDATE outbox_messages SET token = $2, place = {held} WHERE seq = ANY($1)";
 const RELEASE: &str = "UPDATE outbox_messages SET token = $2 WHERE seq = ANY($1)";
 
+/// Copies the rows `$1` to the kept messages, if the setting asks for that. More conditions may follow.
 const KEEP_SENT: &str = "
     INSERT INTO outbox_sent (seq, enqueued_at, sent_at, mandatory, id, exchange, routing_key,
                              ordering_key, properties, body, reference, expires_at, attempts, history)
@@ -91,8 +101,7 @@ const KEEP_SENT: &str = "
         reference, expires_at, attempts, history
     FROM outbox_messages
     WHERE seq = ANY($1) AND lane + 0 <= 0 AND is_resend IS NULL
-      AND EXISTS (SELECT 1 FROM outbox_settings WHERE name = 'keep-sent')
-    ON CONFLICT (seq) DO NOTHING";
+      AND EXISTS (SELECT 1 FROM outbox_settings WHERE name = 'keep-sent')";
 
 /// The token of each of these rows that has not been delivered. It is 0 for one that has left the
 /// table as a dead letter or was withdrawn.
@@ -156,7 +165,7 @@ impl<DB: Database> Store<DB> {
         unsettled
     }
 
-    /// The usual case, in one statement. Says whether that deleted every row.
+    /// The usual case, in one statement, or in two while sent messages are kept. Says whether that deleted every row.
     async fn delete_simple(&self, seqs: &[i64], token: Token) -> Result<bool, Error> {
         let (Some(&first), Some(&last)) = (seqs.first(), seqs.last()) else { return Ok(true) };
         let token = Param::Int(token.0);
@@ -164,7 +173,11 @@ impl<DB: Database> Store<DB> {
             true => (&DELETE_SIMPLE_RUN, &[token, Param::Int(first), Param::Int(last)][..]),
             false => (&DELETE_SIMPLE, &[token, Param::Ints(seqs)][..]),
         };
-        match self.execute(Access::WriteRoutine, routine.into(), params).await {
+        let deleted = match self.execute(Access::WriteRoutine, routine.into(), params).await {
+            Ok(0) => self.keep_simple(seqs, token).await,
+            outcome => outcome,
+        };
+        match deleted {
             Ok(deleted) => Ok(deleted == seqs.len() as u64),
             Err(error) => match fault::<DB>(&error) {
                 Fault::RowRefused => Ok(false),
@@ -172,6 +185,24 @@ impl<DB: Database> Store<DB> {
                 _ => Err(error),
             },
         }
+    }
+
+    /// Moves all of the rows to the kept messages, or none. So it need not lock them first, which would
+    /// cost as much as deleting them.
+    async fn keep_simple(&self, seqs: &[i64], token: Param<'_>) -> Result<u64, Error> {
+        self.run(Access::ImpatientWrite, |mut session| {
+            Box::pin(async move {
+                let (keep, all) = (format!("{KEEP_SENT}{IS_SIMPLE}"), seqs.len() as u64);
+                let is_whole = session.execute(Sql::Fresh(&keep), &[Param::Ints(seqs)]).await?
+                    == all
+                    && session.execute(DELETE_OURS, &[token, Param::Ints(seqs)]).await? == all;
+                if !is_whole {
+                    *session.ending = Ending::RollBack;
+                }
+                Ok(if is_whole { all } else { 0 })
+            })
+        })
+        .await
     }
 }
 
@@ -282,7 +313,8 @@ impl<DB: Database> Session<'_, '_, DB> {
     pub(super) async fn record_sending(&mut self, seqs: &[i64]) -> Result<(), Error> {
         if !seqs.is_empty() {
             self.start_key_periods(seqs).await?;
-            self.execute(Sql::Fresh(KEEP_SENT), &[Param::Ints(seqs)]).await?;
+            let keep = format!("{KEEP_SENT} ON CONFLICT (seq) DO NOTHING");
+            self.execute(Sql::Fresh(&keep), &[Param::Ints(seqs)]).await?;
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use crate::util::millis;
 
 /// A row that was there this recently, and is gone with no record, was confirmed. It is shorter
 /// than the records are kept, because they date from before their transaction commits.
-pub(crate) const ABSENCE_MEANS_CONFIRMED: Duration = Duration::from_secs(24 * 3600);
+pub(crate) const ABSENCE_MEANS_CONFIRMED: Duration = Duration::from_hours(24);
 
 /// Where a message is, unless it was confirmed.
 pub(crate) enum Whereabouts {

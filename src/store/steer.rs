@@ -7,6 +7,7 @@ use super::matching::{Matching, Table};
 use super::new_row::NewRow;
 use super::row::Row;
 use super::session::{Session, Sql};
+use super::workers::IS_ALIVE;
 use super::{Database, Store};
 use crate::error::Error;
 use crate::message::{Checked, Message};
@@ -58,7 +59,7 @@ impl<DB: Database> Session<'_, '_, DB> {
                  routing_key = CASE WHEN $11 = 1 THEN $12 ELSE routing_key END,
                  due_at = CASE WHEN first_due_at IS NOT NULL AND due_at > {{now}} THEN {{now}} ELSE due_at END,
                  token = CASE WHEN token > 0 THEN {} ELSE token END
-             {} AND token NOT IN (SELECT token FROM outbox_workers)",
+             {} AND token NOT IN (SELECT token FROM outbox_workers WHERE {IS_ALIVE})",
             Token::RELEASED.0,
             matching.within_page(Table::Messages)
         );
@@ -103,9 +104,13 @@ impl<DB: Database> Session<'_, '_, DB> {
             tables.insert(2, Table::Messages);
         }
         for table in tables {
-            let lane = if table == Table::Sent { "0" } else { "lane" };
+            let (lane, is_claimed) = match table {
+                Table::Messages => ("lane", "token > 0"),
+                Table::Dead => ("lane", "false"),
+                Table::Sent => ("0", "false"),
+            };
             let lock = format!(
-                "SELECT {lane}, ordering_key, seq FROM {} AS t {} ORDER BY seq FOR UPDATE",
+                "SELECT {lane}, ordering_key, seq, {is_claimed} FROM {} AS t {} ORDER BY seq FOR UPDATE",
                 table.name(),
                 matching.within_page(table)
             );
@@ -124,6 +129,9 @@ impl<DB: Database> Session<'_, '_, DB> {
             if was_waiting {
                 self.record_withdrawal(&seqs).await?;
                 self.wake_keys_of(&rows).await?;
+            }
+            if rows.iter().any(|row| row.flag(3).unwrap_or(true)) {
+                self.recall_claims().await?;
             }
         }
         Ok(erased)

@@ -84,6 +84,7 @@ impl<DB: Database> Store<DB> {
             peers,
             has_replicas: row.flag(4)?,
             has_expired: row.flag(5)?,
+            recalls: row.recalls()?,
             settings: row.settings()?,
         })
     }

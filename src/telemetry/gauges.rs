@@ -1,7 +1,5 @@
 //! Keeps the gauges current.
 
-use std::convert::Infallible;
-
 use tokio::time::{Instant, sleep};
 
 use super::log::Throttle;
@@ -16,9 +14,9 @@ pub(crate) async fn keep_gauges_current<F: Future<Output = Result<Stats, Error>>
     set_own: impl Fn(),
     meter: &Meter,
     count: impl Fn() -> F,
-) -> Infallible {
+) -> ! {
     if !cfg!(feature = "metrics") {
-        return std::future::pending().await;
+        std::future::pending::<()>().await;
     }
     let own = async {
         loop {

@@ -1,5 +1,6 @@
 //! What can never work is refused with a typed error, before anything is stored.
 
+use std::assert_matches;
 use std::time::{Duration, SystemTime};
 
 use lapin::BasicProperties;
@@ -132,7 +133,7 @@ async fn settings_out_of_range_are_refused<DB: TestDb>(w: &World<DB>) {
         );
     }
     for name in ["", "Outbox", "1st", "a-b", "x; DROP TABLE y", &"x".repeat(33)] {
-        assert!(matches!(w.outbox.clone().with_name(name), Err(ConfigError::BadName(_))));
+        assert_matches!(w.outbox.clone().with_name(name), Err(ConfigError::BadName(_)));
     }
 }
 

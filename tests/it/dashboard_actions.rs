@@ -12,6 +12,9 @@ on_both!(
     a_confirmation_spells_out_what_it_covers,
     one_discard_can_be_undone,
     a_reload_repeats_nothing_and_it_says_when_someone_else_was_first,
+    a_form_that_is_sent_twice_resends_once,
+    other_messages_are_not_erased_in_place_of_those_confirmed,
+    a_key_whose_head_dies_during_the_confirmation_is_still_redirected,
     a_change_that_fails_in_the_background_is_shown,
     the_messages_of_a_parked_key_are_seen_and_redirected_together,
     letters_of_a_consumer_and_an_archiver_go_back_to_their_queues,
@@ -117,13 +120,14 @@ async fn a_reload_repeats_nothing_and_it_says_when_someone_else_was_first<DB: Te
     w.kill(w.messages("typo", 0..5)).await;
     let pages = Pages::open(&w.outbox).await;
     let confirmation = pages.get("?page=letters&action=replay").await;
+    let colleagues = Pages::open(&w.outbox).await;
     w.cli("dead discard --id 0").await.ok();
     let (_, redirect) = pages.submit(&confirmation, &[]).await;
     for _ in 0..2 {
         let page = pages.until(location(&redirect), "Replayed 4 dead letters").await;
         assert_says(&page, &["1 dead letter that you confirmed no longer matched: someone else"]);
     }
-    let again = pages.confirm(&confirmation, &[]).await;
+    let again = colleagues.confirm(&confirmation, &[]).await;
     assert_says(&again, &["Nothing was done", "someone else"]);
     assert!(!again.contains("class=\"notice good\""));
 }
@@ -200,6 +204,10 @@ async fn letters_of_a_consumer_and_an_archiver_go_back_to_their_queues<DB: TestD
         &overview,
         &["handler_failed negative", "rejected", &format!("Consumer of {}", w.named("billing"))],
     );
+    assert_eq!(
+        w.outbox.redirect(Filter::all().exchange(&w.name), "elsewhere", None).await.unwrap(),
+        0
+    );
     let mut letters = Vec::new();
     for (id, queue) in [("bill", "billing"), ("parcel", "shipping")] {
         let list = pages.get(&format!("?page=letters&queue={}", w.named(queue))).await;
@@ -248,4 +256,45 @@ async fn it_retries_pauses_resends_erases_and_sets_retention<DB: TestDb>(w: &Wor
         (settings.paused, settings.keep_sent, settings.keep_discarded),
         (vec![], None, Some(ms(30 * 86_400_000)))
     );
+}
+
+async fn a_form_that_is_sent_twice_resends_once<DB: TestDb>(w: &World<DB>) {
+    one_in_each_state(w).await;
+    let pages = Pages::open(&w.outbox).await;
+    let confirmation = pages.get("?action=resend").await;
+    let results =
+        tokio::join!(pages.confirm(&confirmation, &[]), pages.confirm(&confirmation, &[]));
+    for result in [results.0, results.1, pages.confirm(&confirmation, &[]).await] {
+        assert_says(&result, &["Resent 1 message"]);
+    }
+    assert_eq!(w.count("outbox_messages WHERE id = 'sent'").await, 1);
+}
+
+async fn other_messages_are_not_erased_in_place_of_those_confirmed<DB: TestDb>(w: &World<DB>) {
+    w.outbox.pause(Pause::Exchange("a".into())).await.unwrap();
+    w.enqueue(["a", "b"].map(|exchange| Message::new(exchange, "", ""))).await;
+    let pages = Pages::open(&w.outbox).await;
+    let confirmation = pages.get("?action=erase&state=paused").await;
+    w.outbox.resume(Pause::All).await.unwrap();
+    w.outbox.pause(Pause::Exchange("b".into())).await.unwrap();
+    let (status, again) = pages.submit(&confirmation, &[]).await;
+    assert_eq!((status, w.stats().await.pending), (409, 2));
+    assert_says(&pages.confirm(&again, &[]).await, &["Erased 1 message"]);
+    assert_eq!(w.count("outbox_messages WHERE exchange = 'a'").await, 1);
+}
+
+async fn a_key_whose_head_dies_during_the_confirmation_is_still_redirected<DB: TestDb>(
+    w: &World<DB>,
+) {
+    w.queue("q").await;
+    w.enqueue((0..3).map(|n| w.step("typo", "key", n))).await;
+    let pages = Pages::open(&w.outbox).await;
+    let confirmation = pages.get("?action=redirect&ordering_key=key").await;
+    w.kill([]).await;
+    assert_says(
+        &pages.confirm(&confirmation, &["to_routing_key=q"]).await,
+        &["Redirected 3 messages"],
+    );
+    w.cli("relay --until-empty").await.ok();
+    assert_eq!(w.take_ids("q").await, ["key 0", "key 1", "key 2"]);
 }

@@ -1,5 +1,6 @@
 //! Seeing, replaying and clearing dead letters.
 
+use std::assert_matches;
 use std::time::SystemTime;
 
 use lapin_outbox::{Error, Filter, Message, Outcome, Reason};
@@ -48,7 +49,7 @@ async fn replay_resets_attempts_and_keeps_the_history<DB: TestDb>(w: &World<DB>)
     let Outcome::Dead(before) = receipt.wait(PATIENCE).await else { panic!() };
     let letters = w.outbox.dead_letters();
     let refused = letters.replay_to(Filter::all(), None, &*"k".repeat(256)).await;
-    assert!(matches!(refused, Err(Error::InvalidDestination(_))));
+    assert_matches!(refused, Err(Error::InvalidDestination(_)));
 
     assert_eq!(letters.replay_to(Filter::all(), None, "also wrong").await.unwrap(), 1);
     let Outcome::Dead(after) = receipt.wait(PATIENCE).await else { panic!() };
@@ -74,7 +75,7 @@ async fn discard_keeps_a_letter_and_only_purge_deletes_it<DB: TestDb>(w: &World<
     until("a caller with no patience learns it too", is_dead).await;
     assert_eq!(letters.discard(Filter::all().id("0")).await.unwrap(), 1);
     assert!(letters.get("0").await.unwrap().unwrap().discarded_at.is_some());
-    assert!(matches!(receipts[0].wait(PATIENCE).await, Outcome::Dead(_)));
+    assert_matches!(receipts[0].wait(PATIENCE).await, Outcome::Dead(_));
     assert_eq!(
         (w.stats().await.dead, letters.count(Filter::all().only_discarded()).await.unwrap()),
         (2, 1)

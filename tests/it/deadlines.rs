@@ -1,5 +1,7 @@
 //! A message past its deadline is neither sent nor handled, and a reference follows it everywhere.
 
+use std::assert_matches;
+
 use lapin::BasicProperties;
 use lapin_outbox::{Cancellation, Filter, HandlerError, Outcome, Reason, RetryPolicy};
 
@@ -23,7 +25,7 @@ async fn a_code_expires_during_an_outage_and_its_replay_has_no_deadline<DB: Test
     let code = w.message("q", "code").with_expires_in(ms(300)).with_reference("login-1");
     let receipt = publisher.publish(code).await.unwrap();
     let _ = publisher.publish(w.message("q", "lasting")).await.unwrap();
-    assert!(matches!(receipt.wait(PATIENCE).await, Outcome::Dead(_)));
+    assert_matches!(receipt.wait(PATIENCE).await, Outcome::Dead(_));
     assert_eq!(publisher.health().dead_lettered, 1);
     link.heal();
     w.drained().await;

@@ -20,7 +20,7 @@ on_both!(
     a_drain_that_can_never_end_says_so,
 );
 
-const HOUR: Duration = Duration::from_secs(3600);
+const HOUR: Duration = Duration::from_hours(1);
 
 fn faked<DB: Database>(outbox: &Outbox<DB>) -> (FakeBroker, PublisherBuilder<DB>) {
     let fake = FakeBroker::new();

@@ -1,5 +1,7 @@
 //! Relays that crash, pause, and share one outbox.
 
+use std::assert_matches;
+
 use futures_util::future::join_all;
 use lapin_outbox::{Broker, Outbox, Outcome, ReliablePublisher};
 use sqlx::pool::PoolOptions;
@@ -138,7 +140,7 @@ async fn a_receipt_resolves_when_another_process_sends_the_message<DB: TestDb>(w
     let doomed = cut_off.publish(w.message("nowhere", "doomed")).await.unwrap();
     let (_, outcome) =
         tokio::join!(w.cli("relay --until-empty --max-attempts 1"), doomed.wait(PATIENCE));
-    assert!(matches!(outcome, Outcome::Dead(letter) if letter.message.id() == "doomed"));
+    assert_matches!(outcome, Outcome::Dead(letter) if letter.message.id() == "doomed");
     for receipt in receipts {
         assert_eq!(receipt.wait(PATIENCE).await, Outcome::Confirmed);
     }
@@ -188,7 +190,7 @@ pub async fn exercise<DB: TestDb>(w: &World<DB>, outbox: Outbox<DB>) {
         tx.commit().await.unwrap();
         let message = w.message("typo", 50 + n).with_idempotency_key(n.to_string());
         let receipt = publisher.publish(message).await.unwrap();
-        assert!(matches!(receipt.wait(PATIENCE).await, Outcome::Dead(_)));
+        assert_matches!(receipt.wait(PATIENCE).await, Outcome::Dead(_));
         let letter = lapin_outbox::Filter::all().id(receipt.id());
         outbox.dead_letters().replay_to(letter, None, "q").await.unwrap();
     };

@@ -1,5 +1,6 @@
 //! A SQLite file that is moved away, or replaced, under running processes.
 
+use std::assert_matches;
 use std::path::{Path, PathBuf};
 
 use lapin_outbox::{Error, Filter, Message, Outbox, Outcome};
@@ -69,7 +70,7 @@ fn a_relay_and_a_consumer_stop_and_then_go_on_with_the_new_file() {
         until("the relay notices", async || !relay.health().is_ready()).await;
         assert!(relay.health().database_error.unwrap().contains("has been moved"));
         assert!(relay.publish(w.message("q", "refused")).await.is_err());
-        assert!(matches!(w.outbox.begin().await, Err(Error::FileMoved { .. })));
+        assert_matches!(w.outbox.begin().await, Err(Error::FileMoved { .. }));
         rename(w, "new.db", "outbox.db", &[""]);
         until("the new file's messages are handled", async || consumer.health().handled == 3).await;
         // The new file's first row had its number.
@@ -91,7 +92,7 @@ fn a_file_that_is_moved_without_its_log_gets_its_last_commits() {
         })
         .await;
         rename(w, "outbox.db", "old.db", &[""]);
-        assert!(matches!(w.outbox.stats().await, Err(Error::FileMoved { .. })));
+        assert_matches!(w.outbox.stats().await, Err(Error::FileMoved { .. }));
         rename(w, "new.db", "outbox.db", &[""]);
         until("it goes on", async || w.outbox.stats().await.is_ok()).await;
         assert_eq!(w.find_ids(Filter::all()).await, ["new"]);

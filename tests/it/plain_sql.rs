@@ -1,5 +1,7 @@
 //! What is particular to the views `outbox_enqueue` and `outbox_cancel`.
 
+use std::assert_matches;
+
 use lapin_outbox::{Error, Message, Reason, SqlOutbox};
 use sqlx::Postgres;
 
@@ -181,7 +183,7 @@ async fn a_statement_for_any_driver_has_relative_times_and_follows_the_outboxs_n
         if DB::POSTGRES { SqlOutbox::postgres_in(&w.name).unwrap() } else { SqlOutbox::sqlite() };
     let outbox = outbox.with_name("other").unwrap();
     let refused = outbox.statement(Message::new("", "k".repeat(256), ""));
-    assert!(matches!(refused, Err(Error::InvalidMessage { .. })));
+    assert_matches!(refused, Err(Error::InvalidMessage { .. }));
     let message = w.message("q", "timed").with_delay(ms(60_000)).with_expires_in(ms(90_000));
     DB::run_statement(
         &mut w.outbox.pool().acquire().await.unwrap(),

@@ -1,5 +1,7 @@
 //! `publish`, receipts, events and shutdown.
 
+use std::assert_matches;
+
 use futures_util::future::join_all;
 use lapin_outbox::{Broker, BrokerState, Error, Event, Outcome, PublishError, ReliablePublisher};
 
@@ -48,7 +50,7 @@ async fn one_callers_refused_row_does_not_fail_the_others_in_its_commit<DB: Test
         assert_eq!(matches!(outcome, Err(PublishError::NotStored { .. })), n == 13, "{outcome:?}");
     }
     let batch = publisher.publish_all([w.message("q", "with it"), w.message("q", 13)]).await;
-    assert!(matches!(batch, Err(PublishError::NotStored { ids, .. }) if ids == ["with it", "13"]));
+    assert_matches!(batch, Err(PublishError::NotStored { ids, .. }) if ids == ["with it", "13"]);
     w.drained().await;
     assert_each_once(&w.take_ids("q").await, &numbered((0..30).filter(|n| *n != 13)));
 }

@@ -1,5 +1,7 @@
 //! Retry policies and the failure handler.
 
+use std::assert_matches;
+
 use lapin_outbox::{Decision, Event, Failure, Message, Outcome, Reason, RetryPolicy};
 
 use crate::support::*;
@@ -27,9 +29,9 @@ async fn each_failure_is_retried_after_its_delay_and_reported<DB: TestDb>(w: &Wo
     assert!(second.at.duration_since(first.at).unwrap() >= ms(290));
 
     let mut next = async || events.recv().await.unwrap();
-    assert!(matches!(next().await, Event::Returned(info) if info.attempts == 1));
-    assert!(matches!(next().await, Event::RetryScheduled(_, after) if after == ms(300)));
-    assert!(matches!(next().await, Event::Returned(info) if info.attempts == 2));
+    assert_matches!(next().await, Event::Returned(info) if info.attempts == 1);
+    assert_matches!(next().await, Event::RetryScheduled(_, after) if after == ms(300));
+    assert_matches!(next().await, Event::Returned(info) if info.attempts == 2);
     let Event::DeadLettered(info) = next().await else { panic!() };
     assert_eq!((&*info.id, info.kind.as_deref(), info.attempts), ("1", Some("order.placed"), 2));
     assert_eq!((info.first_failed_at, info.last_failure.as_ref()), (Some(first.at), Some(second)));

@@ -1,5 +1,7 @@
 //! The outbox is a good guest in the application's database.
 
+use std::assert_matches;
+
 use futures_util::future::join_all;
 use lapin_outbox::{Broker, Error, Filter, ReliablePublisher};
 use sqlx::migrate::{Migrate, Migrator};
@@ -64,10 +66,10 @@ async fn a_newer_schema_is_refused_only_if_it_says_so<DB: TestDb>(w: &World<DB>)
     w.sql("INSERT INTO outbox_schema VALUES (9, 8)").await;
     let migrating = DB::open(&w.database_url).await.migrate().await.unwrap_err();
     for error in [migrating, w.other_builder_at(&w.url).await.start().await.unwrap_err()] {
-        assert!(matches!(
+        assert_matches!(
             error,
             Error::SchemaTooNew { found: 9, oldest_compatible: 8, known: 2, .. }
-        ));
+        );
         assert!(error.to_string().contains("version 9") && error.to_string().contains("version 2"));
     }
 }
@@ -88,7 +90,7 @@ async fn a_missing_schema_is_named_and_leaves_the_transaction_usable<DB: TestDb>
         absent.stats().await.unwrap_err(),
         replaying,
     ] {
-        assert!(matches!(error, Error::SchemaMissing { found: None, .. }));
+        assert_matches!(error, Error::SchemaMissing { found: None, .. });
         assert!(error.to_string().contains("lapin-outbox migrate"));
     }
 }

@@ -1,5 +1,7 @@
 //! Passwords and bodies stay out of logs, errors and `Debug` output.
 
+use std::assert_matches;
+
 use lapin_outbox::{Broker, BrokerState, Message, Outcome};
 use serde_json::json;
 
@@ -94,7 +96,7 @@ async fn no_password_or_body_shows_in_debug_output<DB: TestDb>(w: &World<DB>) {
     let publisher = connected(w.builder().retry_policy(quick_retries(1))).await;
     let message = Message::new(&w.name, "nowhere", MARKER).with_header("h", MARKER);
     let outcome = publisher.publish(message.clone()).await.unwrap().wait(PATIENCE).await;
-    assert!(matches!(outcome, Outcome::Dead(_)));
+    assert_matches!(outcome, Outcome::Dead(_));
     assert_clean(&format!("{message:?} {outcome:?}"));
 
     // Postgres quotes a row that breaks a constraint.

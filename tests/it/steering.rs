@@ -14,6 +14,8 @@ on_both!(
     a_parked_key_with_a_typo_is_redirected_as_a_whole_and_in_order,
     erase_deletes_every_match_in_any_state_and_frees_its_key,
     an_erased_message_is_not_brought_back_by_a_duplicate,
+    an_erased_message_that_a_consumer_had_fetched_does_not_reach_its_handler,
+    the_rows_of_a_dead_relay_are_redirected_too,
     a_corrected_body_is_replayed_in_its_letters_place,
     a_corrected_body_that_is_plainly_wrong_is_refused,
     one_discard_is_undone_and_nothing_is_sent,
@@ -23,15 +25,16 @@ on_both!(
 /// A change takes effect within this time.
 const OBEYED: std::time::Duration = ms(2000);
 
-/// Waits until every relay has sent a whole heartbeat since now, and so has read the settings.
-async fn until_relays_have_heard<DB: TestDb>(w: &World<DB>) {
+/// Waits until every relay and consumer has sent a whole heartbeat since now, and so has read the settings.
+async fn until_workers_have_heard<DB: TestDb>(w: &World<DB>) {
     for _ in 0..2 {
         let since = std::time::SystemTime::now();
         let have_beaten = async || {
-            let relays = w.outbox.relays().await.unwrap();
-            !relays.is_empty() && relays.iter().all(|relay| relay.seen_at > since)
+            let workers =
+                [w.outbox.relays().await.unwrap(), w.outbox.consumers().await.unwrap()].concat();
+            !workers.is_empty() && workers.iter().all(|worker| worker.seen_at > since)
         };
-        until("the relays send heartbeats", have_beaten).await;
+        until("they send heartbeats", have_beaten).await;
     }
 }
 
@@ -63,7 +66,7 @@ async fn a_paused_exchange_keeps_its_order_and_attempts_and_holds_up_no_other<DB
             .starts_with("paused the exchange")
     );
     assert!(!w.outbox.pause(Pause::Exchange(w.name.clone())).await.unwrap());
-    until_relays_have_heard(w).await;
+    until_workers_have_heard(w).await;
 
     let keyed = (0..300).map(|n| w.step("q", n % 3, n));
     let paused: Vec<_> =
@@ -132,7 +135,7 @@ async fn a_paused_queue_is_handled_by_no_replica_until_it_is_resumed<DB: TestDb>
     until("all obey", async || all.iter().all(|one| one.health().paused_by_operator)).await;
     w.enqueue((0..60).map(|n| w.step("q", n % 3, n)).chain(w.messages("plain", 0..200))).await;
     w.drained().await;
-    w.until_depth("plain", 0).await;
+    w.until_state(State::Paused, 260).await;
     throughout(OBEYED, "nothing is handled", async || {
         all.iter().all(|one| one.health().handled == 0)
     })
@@ -312,4 +315,44 @@ async fn every_change_needs_a_filter_and_a_dry_run_changes_nothing<DB: TestDb>(w
         );
     }
     assert_eq!((w.find(Filter::all()).await, w.outbox.settings().await.unwrap()), before);
+}
+
+async fn an_erased_message_that_a_consumer_had_fetched_does_not_reach_its_handler<DB: TestDb>(
+    w: &World<DB>,
+) {
+    w.queue("q").await;
+    let (gate, seen) = (
+        tokio::sync::watch::Sender::new(false),
+        std::sync::Arc::new(parking_lot::Mutex::new(Vec::new())),
+    );
+    let (is_open, calls) = (gate.subscribe(), seen.clone());
+    let consumer = w.consumer("q").await.concurrency(1).start_without_inbox(move |delivery| {
+        calls.lock().push(delivery.id().unwrap().to_owned());
+        let mut is_open = is_open.clone();
+        async move { Ok(is_open.wait_for(|is_open| *is_open).await.map(drop)?) }
+    });
+    let _consumer = consumer.await.unwrap();
+    // A message with a deadline is stored, even without the inbox.
+    w.enqueue((0..4).map(|n| w.message("q", n).with_expires_in(ms(3_600_000)))).await;
+    until("it holds them all", async || {
+        w.count("outbox_messages WHERE lane > 0 AND token > 0").await == 4
+    })
+    .await;
+    until("one is running", async || seen.lock().len() == 1).await;
+    let erased = if seen.lock()[0] == "2" { "1" } else { "2" };
+    assert_eq!(w.outbox.erase(Filter::all().id(erased)).await.unwrap(), 1);
+    until_workers_have_heard(w).await;
+    gate.send_replace(true);
+    until("the rest is handled", async || w.stats().await.received == 0).await;
+    assert!(seen.lock().len() == 3 && !seen.lock().iter().any(|id| id == erased));
+}
+
+async fn the_rows_of_a_dead_relay_are_redirected_too<DB: TestDb>(w: &World<DB>) {
+    w.queue("q").await;
+    w.enqueue(w.messages("typo", 0..3)).await;
+    w.sql("INSERT INTO outbox_workers (id, token, lane, lease, heartbeat_at) VALUES (7, 7, 0, 10000, 1)").await;
+    w.sql("UPDATE outbox_messages SET token = 7").await;
+    assert_eq!(w.outbox.redirect(Filter::all(), None, "q").await.unwrap(), 3);
+    w.cli("relay --until-empty").await.ok();
+    assert_each_once(&w.take_ids("q").await, &numbered(0..3));
 }

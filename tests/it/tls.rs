@@ -1,5 +1,6 @@
 //! TLS to the broker and to Postgres, with a private CA.
 
+use std::assert_matches;
 use std::path::Path;
 
 use lapin_outbox::{Archiver, Broker, BrokerState, ConfigError, Outcome, ReliablePublisher};
@@ -123,6 +124,6 @@ async fn certificates_that_could_not_be_used_are_refused_at_once() {
         secure().with_client_certificate(read("client.pem"), read("client.pem")),
         Broker::url("amqp://127.0.0.1").unwrap().with_ca(read("ca.pem")),
     ] {
-        assert!(matches!(refused, Err(ConfigError::Tls(_))));
+        assert_matches!(refused, Err(ConfigError::Tls(_)));
     }
 }

@@ -1,5 +1,7 @@
 //! Topologies and their nets, and archiving what the nets catch.
 
+use std::assert_matches;
+
 use futures_util::StreamExt;
 use lapin::BasicProperties;
 use lapin::options::BasicRejectOptions;
@@ -60,7 +62,7 @@ async fn it_is_declared_on_every_connect<DB: TestDb>(w: &World<DB>) {
     until("the consumer has made its queue", async || consumer.health().is_healthy()).await;
 
     let long = Topology::new().queue(Queue::new("q").with_argument("x".repeat(256), 1));
-    assert!(matches!(w.builder().topology(long).start().await, Err(Error::Config(_))));
+    assert_matches!(w.builder().topology(long).start().await, Err(Error::Config(_)));
 }
 
 async fn a_clash_is_named_and_loses_nothing<DB: TestDb>(w: &World<DB>) {
@@ -110,7 +112,7 @@ async fn an_alternate_exchange_that_routes_nowhere_still_returns_it<DB: TestDb>(
     let publisher = connected(builder.retry_policy(quick_retries(1))).await;
     let receipt = publisher.publish(Message::new(w.named("x"), "key", "")).await.unwrap();
     let outcome = receipt.wait(PATIENCE).await;
-    assert!(matches!(outcome, Outcome::Dead(letter) if letter.reason == Reason::Unroutable));
+    assert_matches!(outcome, Outcome::Dead(letter) if letter.reason == Reason::Unroutable);
 }
 
 async fn rejected_expired_and_overflowing_messages_are_archived_and_replayed_to_their_queue<
@@ -328,7 +330,7 @@ async fn a_queue_that_was_declared_with_no_delivery_limit_argument_does_not_clas
     until_depth(w, "q", 1).await;
 
     let chosen = Topology::new().queue(queue.with_argument("x-delivery-limit", 5));
-    assert!(matches!(broker(w).declare(&chosen).await, Err(Error::TopologyRefused { .. })));
+    assert_matches!(broker(w).declare(&chosen).await, Err(Error::TopologyRefused { .. }));
 }
 
 async fn a_user_who_may_only_read_the_queue_can_archive_it<DB: TestDb>(w: &World<DB>) {

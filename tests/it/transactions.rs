@@ -1,5 +1,7 @@
 //! A message is sent if and only if its transaction commits.
 
+use std::assert_matches;
+
 use lapin_outbox::Error;
 use sqlx::Connection;
 
@@ -40,8 +42,8 @@ async fn nothing_is_sent_from_a_transaction_that_did_not_commit<DB: TestDb>(w: &
 async fn a_connection_outside_a_transaction_is_refused<DB: TestDb>(w: &World<DB>) {
     let mut conn = w.outbox.pool().acquire().await.unwrap();
     let refused = w.outbox.enqueue(&mut conn, w.message("q", 1)).await;
-    assert!(matches!(refused, Err(Error::NotInTransaction)));
-    assert!(matches!(w.outbox.cancel(&mut conn, "1").await, Err(Error::NotInTransaction)));
+    assert_matches!(refused, Err(Error::NotInTransaction));
+    assert_matches!(w.outbox.cancel(&mut conn, "1").await, Err(Error::NotInTransaction));
     assert_eq!(w.stats().await.pending, 0);
 }
 

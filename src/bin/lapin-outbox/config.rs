@@ -134,7 +134,7 @@ impl TryFrom<Period> for Timeout {
     type Error = &'static str;
 
     fn try_from(Period(period): Period) -> Result<Self, Self::Error> {
-        let sensible = Duration::from_millis(100)..=Duration::from_secs(3600);
+        let sensible = Duration::from_millis(100)..=Duration::from_hours(1);
         sensible.contains(&period).then_some(Self(period)).ok_or("it must be from 100 ms to 1 hour")
     }
 }

@@ -71,7 +71,7 @@ pub async fn run<DB: Database>(
     let (parked, report) = (ending?, report?);
     let health = publisher.health();
     let (confirmed, dead) = (health.confirmed, health.dead_lettered);
-    let pending = report.pending.map_or(String::new(), |pending| format!(", {pending} pending"));
+    let pending = report.pending.map_or_default(|pending| format!(", {pending} pending"));
     let code = match parked {
         Some(parked) if parked + dead > 0 => 3,
         None if args.until_empty => 1,

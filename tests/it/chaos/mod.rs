@@ -17,7 +17,7 @@ const PRODUCERS: usize = 3;
 /// last fault.
 const CONSUMERS_LAG: usize = 10;
 /// Far more than a million messages need, even with consumers.
-const LONGEST_RUN: Duration = Duration::from_secs(3 * 3600);
+const LONGEST_RUN: Duration = Duration::from_hours(3);
 
 #[test]
 #[ignore = "run by scripts/chaos"]
