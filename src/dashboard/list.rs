@@ -48,7 +48,7 @@ pub(super) async fn page<DB: Database>(
     let noun = if state == Some(State::Dead) { "dead letter" } else { "message" };
     let keeps_sent = !messages.is_empty() || outbox.settings().await?.keep_sent.is_some();
     // The other pages may have other states.
-    let states: Vec<State> = match total > messages.len() as u64 {
+    let states: Vec<State> = match has_more || edge.is_some() {
         true => State::ALL.iter().copied().filter(|state| filter.takes(*state)).collect(),
         false => messages.iter().map(|found| found.state).collect(),
     };
@@ -59,7 +59,7 @@ pub(super) async fn page<DB: Database>(
             (filter_fields(params, state)?)
             @if !messages.is_empty() { div.row {
                 p.total role="status" {
-                    strong { @if has_uncounted { "More than " } (counted(total, noun)) }
+                    strong { @if has_uncounted { "At least " } (counted(total.max(messages.len() as u64), noun)) }
                     @for (label, value) in conditions(params)? { span.quiet { " · " (label) " " (value) } }
                 }
                 @for action in Action::ON_LISTS.iter().filter(|action| states.iter().any(|state| action.takes(*state))) {

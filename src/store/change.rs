@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use futures_util::FutureExt;
 
 use super::backend::{Access, Param};
-use super::find::{PAGE_BYTES, PAGE_ROWS};
+use super::find::{PAGE_BYTES, PAGE_ROWS, SEQS};
 use super::matching::{Matching, Table};
 use super::session::{Session, Sql};
 use super::{Database, Store, fitting};
@@ -88,7 +88,7 @@ impl<DB: Database> Store<DB> {
             format!(" UNION ALL SELECT seq, {about} {}", matching.rows(table))
         };
         let sql = format!(
-            "SELECT string_agg(CAST(seq AS TEXT), ','), max(died_at), count(*) FILTER (WHERE has_no_destination), {{now}}
+            "SELECT {SEQS}, max(died_at), count(*) FILTER (WHERE has_no_destination), {{now}}
              FROM (SELECT 0 AS seq, CAST(0 AS BIGINT) AS died_at, false AS has_no_destination WHERE false {}) AS matches",
             matching.tables().into_iter().map(select).collect::<String>()
         );

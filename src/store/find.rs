@@ -20,6 +20,9 @@ pub(super) const PAGE_BYTES: usize = 8 << 20;
 /// Sorting this many rows takes a few tens of milliseconds.
 const FEW_ROWS: usize = 10_000;
 
+/// Many sequence numbers as one value, since a row costs the client far more than its bytes.
+pub(super) const SEQS: &str = "string_agg(CAST(seq AS TEXT), ',')";
+
 /// Describes the rows `$1`, with one statement so that a message which is moving is never missed.
 /// [`Row::found`] reads the columns.
 fn describe() -> String {
@@ -119,6 +122,38 @@ impl<DB: Database> Store<DB> {
         Ok(narrowed)
     }
 
+    /// Up to [`FEW_ROWS`] candidates in each table that has an index for them, and whether those are all.
+    async fn candidates(
+        &self,
+        matching: &Matching<'_>,
+    ) -> Result<Vec<(Table, Vec<i64>, bool)>, Error> {
+        let mut found = Vec::new();
+        for table in matching.tables() {
+            let Some(candidates) = matching.candidates(table) else { continue };
+            let sql = format!(
+                "SELECT {SEQS}, count(*) FROM ({candidates} LIMIT {FEW_ROWS}) AS some_rows"
+            );
+            let row = self.read_one(Access::Page, &sql, &[]).await?;
+            found.push((table, row.ascending(0)?, row.count::<usize>(1)? < FEW_ROWS));
+        }
+        Ok(found)
+    }
+
+    /// The sequence numbers of the first `limit` matches, in ascending order. In the tables that `among`
+    /// names, it looks only at the rows given.
+    async fn first_among(
+        &self,
+        matching: &Matching<'_>,
+        limit: usize,
+        among: &[(Table, Vec<i64>, bool)],
+    ) -> Result<Vec<i64>, Error> {
+        let tables: Vec<_> = among.iter().map(|(table, ..)| *table).collect();
+        let lists = among.iter().map(|(_, seqs, _)| Param::Ints(seqs));
+        let params: Vec<_> = matching.params.iter().copied().chain(lists).collect();
+        let sql = format!("SELECT {SEQS} FROM ({}) AS matches", matching.first(limit, &tables));
+        self.read_one(Access::Page, &sql, &params).await?.ascending(0)
+    }
+
     /// The sequence numbers of the first `limit` matches, and a filter for them that is quicker to page with.
     pub(super) async fn first_matches(
         &self,
@@ -126,20 +161,10 @@ impl<DB: Database> Store<DB> {
         limit: usize,
     ) -> Result<(Vec<i64>, Filter), Error> {
         let filter = self.narrowed(filter).await?;
-        let (matching, mut sparse) = (Matching::new(&filter), Vec::new());
-        for table in matching.tables() {
-            let Some(candidates) = matching.candidates(table) else { continue };
-            let sql = format!("SELECT count(*) FROM ({candidates} LIMIT {FEW_ROWS}) AS some_rows");
-            if self.read_one(Access::Page, &sql, &[]).await?.count::<usize>(0)? < FEW_ROWS {
-                sparse.push(table);
-            }
-        }
-        // One row, since a row costs the client far more than its bytes.
-        let sql = format!(
-            "SELECT string_agg(CAST(seq AS TEXT), ',') FROM ({}) AS matches",
-            matching.first(limit, &sparse)
-        );
-        let mut seqs = self.read_one(Access::Page, &sql, &matching.params).await?.ascending(0)?;
+        let matching = Matching::new(&filter);
+        let mut candidates = self.candidates(&matching).await?;
+        candidates.retain(|(.., are_all)| *are_all);
+        let mut seqs = self.first_among(&matching, limit, &candidates).await?;
         if filter.newest_first {
             seqs.reverse();
         }
@@ -241,11 +266,16 @@ impl<DB: Database> Store<DB> {
 
 #[cfg(feature = "dashboard")]
 impl<DB: Database> Store<DB> {
-    /// Like [`count`](Self::count), but it gives up after [`FEW_ROWS`], and says whether it has.
+    /// Like [`count`](Self::count), but it looks at no more than [`FEW_ROWS`] of each table, and says
+    /// whether there may be more. A search by name stops at a page's worth, since it must feel instant.
     pub(crate) async fn count_few(&self, filter: &Filter) -> Result<(u64, bool), Error> {
-        let stored = self.first_matches(filter, FEW_ROWS + 1).await?.0.len();
-        let count = stored + self.handled(filter, FEW_ROWS + 1 - stored).await?.len();
-        Ok((count.min(FEW_ROWS) as u64, count > FEW_ROWS))
+        let filter = self.narrowed(filter).await?;
+        let matching = Matching::new(&filter);
+        let most = if matching.has_name() { PAGE_ROWS } else { FEW_ROWS };
+        let candidates = self.candidates(&matching).await?;
+        let stored = self.first_among(&matching, most, &candidates).await?.len();
+        let count = stored + self.handled(&filter, most - stored).await?.len();
+        Ok((count as u64, count >= most || candidates.iter().any(|(.., are_all)| !are_all)))
     }
 
     /// How many messages are in each state. Handled messages are left out.

@@ -101,7 +101,7 @@ fn superset_of(state: State) -> &'static [&'static str] {
             "ordering_key IS NOT NULL AND place > 0 AND lane >= 0",
             // The rows that no worker has set aside yet.
             "seq = ANY(ARRAY(
-                 SELECT m.seq FROM (SELECT lane, ordering_key FROM outbox_dead_letters WHERE {parks} AND lane >= 0) AS letter
+                 SELECT m.seq FROM (SELECT DISTINCT lane, ordering_key FROM outbox_dead_letters WHERE {parks} AND lane >= 0) AS letter
                  CROSS JOIN outbox_messages AS m WHERE m.seq = ANY(ARRAY(
                      SELECT seq FROM outbox_messages
                      WHERE lane = letter.lane AND ordering_key IS NOT NULL AND place = {in_line}
@@ -243,6 +243,10 @@ impl<'a> Matching<'a> {
         }
     }
 
+    pub(super) fn has_name(&self) -> bool {
+        !self.lookups(Table::Sent).is_empty()
+    }
+
     fn lookups(&self, table: Table) -> Vec<Lookup> {
         let ids = |parameter| vec![Lookup { column: "id", parameter, index: "true" }];
         let references = |parameter| {
@@ -290,7 +294,7 @@ impl<'a> Matching<'a> {
     pub(super) fn candidates(&self, table: Table) -> Option<String> {
         let states = self.states_in(table);
         let conditions: Vec<String> = match table {
-            _ if !self.lookups(table).is_empty() => return None,
+            _ if self.has_name() => return None,
             Table::Messages if states.len() < table.states().len() => {
                 states.into_iter().flat_map(superset_of).map(|sql| (*sql).to_owned()).collect()
             }
@@ -301,9 +305,9 @@ impl<'a> Matching<'a> {
         Some(conditions.into_iter().map(select).collect::<Vec<_>>().join(" UNION ALL "))
     }
 
-    /// Selects the sequence numbers of the first `limit` matches. The tables in `sparse` have few
-    /// [`candidates`](Self::candidates).
-    pub(super) fn first(&self, limit: usize, sparse: &[Table]) -> String {
+    /// Selects the sequence numbers of the first `limit` matches. In the tables that `listed` names, it looks only at
+    /// the rows in `$8`, `$9` and so on.
+    pub(super) fn first(&self, limit: usize, listed: &[Table]) -> String {
         let direction = if self.filter.newest_first { "DESC" } else { "ASC" };
         let mut pages = vec!["SELECT 0 AS seq WHERE false".to_owned()];
         for table in self.tables() {
@@ -316,8 +320,8 @@ impl<'a> Matching<'a> {
             // Adding 0 keeps the planner from walking the primary key after all.
             let sorted = |few: String| page(format!("{few} AND {condition} IS TRUE"), "seq + 0");
             let lookups = self.lookups(table);
-            if let Some(candidates) = self.candidates(table).filter(|_| sparse.contains(&table)) {
-                pages.push(sorted(format!("seq = ANY(ARRAY({candidates}))")));
+            if let Some(index) = listed.iter().position(|listed| *listed == table) {
+                pages.push(sorted(format!("seq = ANY(${})", self.params.len() + 1 + index)));
             } else if lookups.is_empty() {
                 pages.extend(self.alternatives(table).into_iter().map(|one| page(one, "seq")));
             }

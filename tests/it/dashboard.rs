@@ -72,7 +72,7 @@ async fn one_box_finds_a_message_in_any_state_and_each_figure_leads_to_its_list<
             assert_eq!(listed(page), 1);
             assert_says(page, &[&format!("{id} order {id}"), why]);
         }
-        let page = pages.follow(&found, &format!("<code>{id}<")).await;
+        let page = pages.follow(&found, &format!("<code>{id}</code></a>")).await;
         assert_says(&page, &[&format!("State {id}"), why]);
         assert!(words(&page).split_once("Timeline").unwrap().1.contains(event), "{}", words(&page));
     }
