@@ -3,7 +3,6 @@
 use std::fmt;
 
 use crate::error::Error;
-use crate::message::Destination;
 use crate::model::filter::Filter;
 use crate::model::letter::{DeadLetter, DeadLetterPage, Discard};
 use crate::model::stats::FailureGroup;
@@ -88,8 +87,7 @@ impl<DB: Database> DeadLetters<DB> {
         exchange: impl Into<Option<&'a str>>,
         routing_key: impl Into<Option<&'a str>>,
     ) -> Result<u64, Error> {
-        let to = Readdress { exchange: exchange.into(), routing_key: routing_key.into() };
-        Destination::check_replay(to.exchange, to.routing_key)?;
+        let to = Readdress::checked(exchange.into(), routing_key.into())?;
         self.outbox.change(&filter.letters(), Change::Replay { to, body: None }).await
     }
 
@@ -105,8 +103,7 @@ impl<DB: Database> DeadLetters<DB> {
         exchange: impl Into<Option<&'a str>>,
         routing_key: impl Into<Option<&'a str>>,
     ) -> Result<(), Error> {
-        let to = Readdress { exchange: exchange.into(), routing_key: routing_key.into() };
-        Destination::check_replay(to.exchange, to.routing_key)?;
+        let to = Readdress::checked(exchange.into(), routing_key.into())?;
         let letter = self.check_correction(filter.clone(), body).await?;
         let change = Change::Replay { to, body: Some(body) };
         match self.outbox.change(&filter.sequence(letter.sequence).letters(), change).await? {

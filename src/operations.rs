@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::error::Error;
+use crate::error::{ConfigError, Error};
 use crate::message::Destination;
 use crate::model::filter::Filter;
 use crate::model::found::FoundPage;
@@ -106,9 +106,8 @@ impl<DB: Database> Outbox<DB> {
         exchange: impl Into<Option<&'a str>>,
         routing_key: impl Into<Option<&'a str>>,
     ) -> Result<u64, Error> {
-        let to = Readdress { exchange: exchange.into(), routing_key: routing_key.into() };
-        Destination::check_replay(to.exchange, to.routing_key)?;
-        crate::ConfigError::unless(
+        let to = Readdress::checked(exchange.into(), routing_key.into())?;
+        ConfigError::unless(
             to.is_given(),
             "the new destination",
             "an exchange, a routing key or both",
@@ -133,7 +132,7 @@ impl<DB: Database> Outbox<DB> {
     /// keys, as a replay does.
     pub async fn resend_to_queue(&self, filter: Filter, queue: &str) -> Result<u64, Error> {
         Destination::check_replay(None, Some(queue))?;
-        crate::ConfigError::unless(!queue.is_empty(), "the queue", "a name")?;
+        ConfigError::unless(!queue.is_empty(), "the queue", "a name")?;
         self.change(&filter.state(State::Sent), Change::Resend(Some(queue))).await
     }
 

@@ -6,10 +6,12 @@ use futures_util::FutureExt;
 
 use super::backend::{Access, Param};
 use super::find::{PAGE_BYTES, PAGE_ROWS, SEQS};
-use super::matching::{Matching, Table};
+use super::matching::Matching;
 use super::session::{Session, Sql};
+use super::table::Table;
 use super::{Database, Store, fitting};
 use crate::error::Error;
+use crate::message::Destination;
 use crate::model::filter::Filter;
 use crate::model::state::State;
 
@@ -33,13 +35,21 @@ pub(crate) enum Change<'a> {
 }
 
 /// Each part that is given replaces that part of a message's destination.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Readdress<'a> {
-    pub(crate) exchange: Option<&'a str>,
-    pub(crate) routing_key: Option<&'a str>,
+    exchange: Option<&'a str>,
+    routing_key: Option<&'a str>,
 }
 
 impl<'a> Readdress<'a> {
+    /// Fails if AMQP cannot express a part.
+    pub(crate) fn checked(
+        exchange: Option<&'a str>,
+        routing_key: Option<&'a str>,
+    ) -> Result<Self, Error> {
+        Destination::check_replay(exchange, routing_key).map(|()| Self { exchange, routing_key })
+    }
+
     pub(crate) fn is_given(self) -> bool {
         self.exchange.or(self.routing_key).is_some()
     }

@@ -1,8 +1,9 @@
 //! Lists and counts the messages that match a filter, wherever they are.
 
 use super::backend::{Access, Param};
-use super::matching::{Matching, PARKING_LETTER, Table, waiting_state};
+use super::matching::Matching;
 use super::row::Row;
+use super::table::{PARKING_LETTER, Table, waiting_state};
 use super::workers::IS_ALIVE;
 use super::{Database, Store};
 use crate::error::Error;
@@ -12,7 +13,6 @@ use crate::model::filter::Filter;
 use crate::model::found::{Ahead, Found, FoundPage};
 use crate::model::outlook::Outlook;
 use crate::model::state::State;
-use crate::util::millis;
 
 /// The limits of a page, as the public methods document them. Changes commit in the same amounts.
 pub(super) const PAGE_ROWS: usize = 1000;
@@ -221,32 +221,6 @@ impl<DB: Database> Store<DB> {
             found
         };
         Ok(described.into_iter().map(explain).collect())
-    }
-
-    /// The first messages that consumers have handled, each with its consumer's name.
-    async fn handled(&self, filter: &Filter, limit: usize) -> Result<Vec<(String, Found)>, Error> {
-        let matching = Matching::new(filter);
-        let Some(rows) = matching.inbox_rows() else { return Ok(Vec::new()) };
-        let sql = format!(
-            "SELECT i.consumer, i.id, i.reference, i.received_at, i.expires_at,
-                 (SELECT CASE WHEN count(*) = 1 THEN min(queue) END FROM outbox_consumers WHERE name = i.consumer)
-             {rows} AND (named.consumer, named.id) > ($8, $9) ORDER BY named.consumer, named.id LIMIT {limit}"
-        );
-        let (consumer, id) = filter.handled_after.clone().unwrap_or_default();
-        let params = [&matching.params[..], &[Param::Text(&consumer), Param::Text(&id)]].concat();
-        let handled = |row: &Row<DB>| {
-            let mut found = Found {
-                is_handled: true,
-                reference: row.maybe_text(2)?,
-                stored_at: row.maybe_time(3)?,
-                queue: row.maybe_text(5)?,
-                ..Found::new(row.text(1)?, State::Received)
-            };
-            Outlook { due_at: Some(millis::to_time(row.int(4)?)), ..Outlook::default() }
-                .explain(&mut found);
-            Ok((row.text(0)?, found))
-        };
-        self.read(Access::Page, &sql, &params).await?.iter().map(handled).collect()
     }
 
     pub(crate) async fn count(&self, filter: &Filter) -> Result<u64, Error> {

@@ -7,114 +7,13 @@
 use std::time::SystemTime;
 
 use super::backend::Param;
+use super::table::{Table, superset_of, waiting_state};
 use crate::model::filter::Filter;
 use crate::model::state::State;
 use crate::util::millis;
 
-/// The tables that share one sequence of row numbers, in the order in which a message passes them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Table {
-    Messages,
-    Dead,
-    Sent,
-}
-
-impl Table {
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Messages => "outbox_messages",
-            Self::Dead => "outbox_dead_letters",
-            Self::Sent => "outbox_sent",
-        }
-    }
-
-    fn states(self) -> &'static [State] {
-        match self {
-            Self::Messages => State::WAITING,
-            Self::Dead => &[State::Dead, State::Discarded],
-            Self::Sent => &[State::Sent],
-        }
-    }
-
-    /// The column that `since` and `until` are about.
-    fn time(self) -> &'static str {
-        match self {
-            Self::Messages => "enqueued_at",
-            Self::Dead => "died_at",
-            Self::Sent => "sent_at",
-        }
-    }
-
-    /// The conditions of the indexes that together list its ordering keys.
-    fn key_indexes(self) -> &'static [&'static str] {
-        match self {
-            Self::Messages => &[
-                "lane = {lane} AND ordering_key IS NOT NULL AND place = {in_line}",
-                "lane = {lane} AND ordering_key IS NOT NULL AND place > 0",
-            ],
-            Self::Dead => &[
-                "lane = {lane} AND {parks}",
-                "ordering_key IS NOT NULL AND (discarded_at IS NOT NULL OR reason = 'expired')",
-            ],
-            Self::Sent => &["ordering_key IS NOT NULL"],
-        }
-    }
-}
-
 const LANES: &str =
     "SELECT id AS number FROM outbox_consumers UNION ALL SELECT 0 UNION ALL SELECT -1";
-
-/// The dead letter that parks the ordering key of the waiting row `t`.
-pub(super) const PARKING_LETTER: &str = "
-    (SELECT seq FROM outbox_dead_letters
-     WHERE lane = t.lane AND {parks} AND ordering_key BETWEEN t.ordering_key AND t.ordering_key
-     ORDER BY ordering_key, seq LIMIT 1)";
-
-/// The name of the [`State`] of the waiting row `t`.
-pub(super) fn waiting_state() -> String {
-    format!(
-        "(CASE WHEN ordering_key IS NOT NULL AND {PARKING_LETTER} IS NOT NULL THEN 'parked'
-               WHEN lane >= 0 AND EXISTS (SELECT 1 FROM outbox_settings WHERE name = 'pause all')
-                 OR lane = 0 AND exchange IN (SELECT value FROM outbox_settings WHERE name LIKE 'pause exchange %')
-                 OR lane > 0 AND lane IN (SELECT id FROM outbox_consumers WHERE queue IN (
-                     SELECT value FROM outbox_settings WHERE name LIKE 'pause queue %')) THEN 'paused'
-               WHEN first_due_at IS NOT NULL THEN 'retrying'
-               WHEN lane > 0 THEN 'received'
-               WHEN lane = 0 AND {{range}} = 1 AND due_at > (SELECT {{now}}) THEN 'scheduled'
-               ELSE 'pending' END)"
-    )
-}
-
-/// Conditions that indexes serve, and that together cover every waiting row in `state`.
-fn superset_of(state: State) -> &'static [&'static str] {
-    match state {
-        State::Pending => &[
-            "place <= 1 AND lane = 0 AND {range} IN (0, 2)",
-            "place <= 1 AND lane = 0 AND {range} = 1 AND due_at <= {now}",
-            "place <= 1 AND lane = -1",
-            "place = {held} AND exchange >= ''",
-            "ordering_key IS NOT NULL AND place > 0 AND lane = 0",
-        ],
-        State::Scheduled => &["place <= 1 AND lane = 0 AND {range} = 1 AND due_at > {now}"],
-        State::Retrying => &["first_due_at IS NOT NULL AND lane >= -1"],
-        State::Parked => &[
-            "ordering_key IS NOT NULL AND place > 0 AND lane >= 0",
-            // The rows that no worker has set aside yet.
-            "seq = ANY(ARRAY(
-                 SELECT m.seq FROM (SELECT DISTINCT lane, ordering_key FROM outbox_dead_letters WHERE {parks} AND lane >= 0) AS letter
-                 CROSS JOIN outbox_messages AS m WHERE m.seq = ANY(ARRAY(
-                     SELECT seq FROM outbox_messages
-                     WHERE lane = letter.lane AND ordering_key IS NOT NULL AND place = {in_line}
-                       AND ordering_key BETWEEN letter.ordering_key AND letter.ordering_key
-                     ORDER BY ordering_key, seq))))",
-        ],
-        State::Paused => &["EXISTS (SELECT 1 FROM outbox_settings WHERE name LIKE 'pause %')"],
-        State::Received => {
-            &["place <= 1 AND lane > 0", "ordering_key IS NOT NULL AND place > 0 AND lane > 0"]
-        }
-        State::Sent | State::Dead | State::Discarded => &[],
-    }
-}
 
 /// One index, and the name to look up in it.
 struct Lookup {
@@ -125,11 +24,11 @@ struct Lookup {
 }
 
 pub(super) struct Matching<'a> {
-    filter: &'a Filter,
+    pub(super) filter: &'a Filter,
     /// `$1` to `$7`. A statement's own values follow.
     pub(super) params: Vec<Param<'a>>,
     /// No name with NUL can be stored, and Postgres would fail over it.
-    is_possible: bool,
+    pub(super) is_possible: bool,
 }
 
 impl<'a> Matching<'a> {
@@ -348,67 +247,5 @@ impl<'a> Matching<'a> {
         let pages: Vec<_> =
             pages.iter().map(|page| format!("SELECT seq FROM ({page}) AS page")).collect();
         format!("{} ORDER BY seq {direction} LIMIT {limit}", pages.join(" UNION "))
-    }
-
-    /// `FROM … WHERE …`, for the ids `i` in the inbox that match. `None` if none can: the inbox knows a
-    /// message's id, its reference, its consumer and when it came, and nothing else.
-    pub(super) fn inbox_rows(&self) -> Option<String> {
-        let filter = self.filter;
-        let asks_for_more = [&filter.ordering_key, &filter.exchange, &filter.routing_key]
-            .iter()
-            .any(|text| text.is_some())
-            || filter.reason.is_some()
-            || filter.only_outgoing
-            || filter.after.checked_add(1) == Some(filter.through)
-                && filter.handled_after.is_none();
-        if asks_for_more || !self.is_possible || !filter.takes(State::Received) {
-            return None;
-        }
-        // Consumers of schema 1 are known only from the inbox, where each name takes one descent.
-        let by_id = |parameter| {
-            format!(
-                "SELECT consumer, id FROM outbox_inbox WHERE id = {parameter} AND consumer = ANY(ARRAY(
-                     WITH RECURSIVE names (name) AS (
-                         SELECT (SELECT consumer FROM outbox_inbox ORDER BY consumer LIMIT 1)
-                         UNION ALL
-                         SELECT (SELECT consumer FROM outbox_inbox WHERE consumer > names.name ORDER BY consumer LIMIT 1)
-                         FROM names WHERE name IS NOT NULL)
-                     SELECT name FROM names))"
-            )
-        };
-        let by_reference = |parameter| {
-            format!("SELECT consumer, id FROM outbox_inbox WHERE reference = {parameter}")
-        };
-        let named = match filter {
-            Filter { id: Some(_), .. } => by_id("$1"),
-            Filter { reference: Some(_), .. } => by_reference("$2"),
-            Filter { name: Some(_), .. } => format!("{} UNION {}", by_id("$4"), by_reference("$4")),
-            _ => return None,
-        };
-        let moment =
-            |sign, at: Option<i64>| at.map(|at| format!("coalesce(i.received_at, 0) {sign} {at}"));
-        let conditions = [
-            filter.reference.as_ref().map(|_| "i.reference = $2".to_owned()),
-            filter.name.as_ref().map(|_| "(i.id = $4 OR i.reference = $4)".to_owned()),
-            filter.queue.as_ref().map(|_| {
-                "i.consumer IN (SELECT name FROM outbox_consumers WHERE queue = $7)".to_owned()
-            }),
-            moment(">=", filter.since.map(millis::since_epoch)),
-            moment("<", filter.until.map(millis::since_epoch)),
-            moment("<", filter.as_of),
-        ];
-        let conditions: String =
-            conditions.iter().flatten().map(|sql| format!(" AND {sql}")).collect();
-        // An id is in the inbox from when its message is stored, so it may not be handled yet.
-        let its_own =
-            "id = i.id AND (lane IN (SELECT id FROM outbox_consumers WHERE name = i.consumer)";
-        Some(format!(
-            "FROM ({named}) AS named CROSS JOIN outbox_inbox AS i
-             WHERE i.ctid = (SELECT ctid FROM outbox_inbox WHERE consumer = named.consumer AND id = named.id)
-               AND (i.is_erased IS NULL {conditions}
-               AND (SELECT 1 FROM outbox_messages WHERE {its_own}) IS TRUE LIMIT 1) IS NULL
-               AND (SELECT 1 FROM outbox_dead_letters WHERE {its_own} AND reason <> 'duplicate_id') IS TRUE LIMIT 1) IS NULL
-               ) IS TRUE"
-        ))
     }
 }

@@ -1,6 +1,6 @@
 //! All SQL.
 //!
-//! `job`, `new_row`, `sql`, `backend`, `matching`, `row` and `session` each import only those before them. The
+//! `job`, `new_row`, `sql`, `backend`, `table`, `matching`, `row` and `session` each import only those before them. The
 //! other files add one group of statements each to [`Store`].
 
 pub(crate) mod activity;
@@ -12,6 +12,7 @@ mod claim;
 mod dead;
 mod file;
 mod find;
+mod handled;
 mod idempotency;
 pub(crate) mod inbox;
 pub(crate) mod insert;
@@ -36,6 +37,7 @@ pub(crate) mod sqlite;
 pub(crate) mod status;
 mod steer;
 mod summary;
+mod table;
 #[cfg(feature = "testing")]
 mod testing;
 mod workers;

@@ -2,8 +2,8 @@
 
 use super::backend::{Access, Param};
 use super::change::Change;
-use super::matching::Table;
 use super::session::Sql;
+use super::table::Table;
 use super::{Database, Store};
 use crate::error::Error;
 use crate::tuning::PAGE;

@@ -1,19 +1,18 @@
 //! Retries, redirects, resends and erases one batch of messages.
 
-use super::backend::{Access, Param};
+use super::Database;
+use super::backend::Param;
 use super::change::Readdress;
 use super::job::Token;
-use super::matching::{Matching, Table};
+use super::matching::Matching;
 use super::new_row::NewRow;
 use super::row::Row;
 use super::session::{Session, Sql};
+use super::table::Table;
 use super::workers::IS_ALIVE;
-use super::{Database, Store};
 use crate::error::Error;
 use crate::message::{Checked, Message};
 use crate::model::delivery::for_queue;
-use crate::model::filter::Filter;
-use crate::tuning::PAGE;
 
 /// The columns are those that `Row::claimed` reads.
 const KEPT: &str = "
@@ -135,18 +134,5 @@ impl<DB: Database> Session<'_, '_, DB> {
             }
         }
         Ok(erased)
-    }
-}
-
-impl<DB: Database> Store<DB> {
-    /// Hides one batch of the handled messages that match, and returns how many that was.
-    pub(crate) async fn erase_handled(&self, filter: &Filter) -> Result<u64, Error> {
-        let matching = Matching::new(filter);
-        let Some(rows) = matching.inbox_rows() else { return Ok(0) };
-        let sql = format!(
-            "UPDATE outbox_inbox SET is_erased = 1, reference = NULL
-             WHERE ctid = ANY(ARRAY(SELECT i.ctid {rows} LIMIT {PAGE}))"
-        );
-        self.execute(Access::Write, Sql::Fresh(&sql), &matching.params).await
     }
 }

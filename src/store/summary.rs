@@ -1,8 +1,9 @@
 //! Says what has failed and why, in a bounded number of rows.
 
 use super::backend::Access;
-use super::matching::{Matching, Table};
+use super::matching::Matching;
 use super::row::Row;
+use super::table::Table;
 use super::{Database, Store};
 use crate::error::Error;
 use crate::model::failure::{History, Reason};

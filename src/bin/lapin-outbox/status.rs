@@ -157,28 +157,16 @@ pub fn groups(title: &str, groups: &[FailureGroup]) -> io::Result<()> {
     let heading =
         [title, "REASON", "EXCHANGE", "ROUTING KEY", "FIRST FAILED", "LAST FAILED", "DETAIL"]
             .map(String::from);
-    let rows = groups.iter().map(
-        |FailureGroup {
-             count,
-             exchange,
-             routing_key,
-             reason,
-             detail,
-             first_failed_at,
-             failed_at,
-             ..
-         }| {
-            let key = routing_key.as_deref().map_or("(many)".into(), name);
-            [
-                count.to_string(),
-                reason.to_string(),
-                name(exchange),
-                key,
-                time(*first_failed_at),
-                time(*failed_at),
-                detail.clone(),
-            ]
-        },
-    );
+    let rows = groups.iter().map(|group| {
+        [
+            group.count.to_string(),
+            group.reason.to_string(),
+            name(&group.exchange),
+            group.routing_key.as_deref().map_or("(many)".into(), name),
+            time(group.first_failed_at),
+            time(group.failed_at),
+            group.detail.clone(),
+        ]
+    });
     table([heading].into_iter().chain(rows))
 }
