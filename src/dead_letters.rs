@@ -132,11 +132,13 @@ impl<DB: Database> DeadLetters<DB> {
     ///
     /// For cancelling, see [`DeadLetters`].
     pub async fn discard(&self, filter: Filter) -> Result<u64, Error> {
-        Ok(self.discard_together(filter).await?.count)
+        Ok(self.undoable_discard(filter).await?.count)
     }
 
-    /// Like [`discard`](Self::discard), but also says when, so that it can be undone.
-    pub(crate) async fn discard_together(&self, filter: Filter) -> Result<Discard, Error> {
+    /// Like [`discard`](Self::discard), but also says when, so that [`restore`](Self::restore) can undo it.
+    ///
+    /// For cancelling, see [`DeadLetters`].
+    pub async fn undoable_discard(&self, filter: Filter) -> Result<Discard, Error> {
         let filter = filter.letters();
         let snapshot = self.outbox.store.snapshot(&filter).await?;
         let at = millis::to_time(snapshot.taken_at);

@@ -152,6 +152,13 @@ impl<DB: Database> Outbox<DB> {
         self.store.set(&setting).await
     }
 
+    /// Fails as [`set`](Self::set) would, and otherwise counts the kept or discarded messages that are too old
+    /// for `setting`, and so would be deleted. It changes nothing.
+    pub async fn would_delete(&self, setting: &Setting) -> Result<u64, Error> {
+        setting.check()?;
+        self.store.count(&setting.deletes(self.store.now().await?)).await
+    }
+
     /// Closes the pool, for all clones, and the extra connection that SQLite writes through. It waits
     /// for connections that are in use, so shut publishers and consumers down first.
     pub async fn close(&self) {

@@ -103,12 +103,12 @@ impl Action {
             Self::KeepSent => [
                 "Change",
                 "Changed",
-                "Every relay keeps confirmed messages for that long, bodies and all. The kept messages that are older are deleted, which cannot be undone.",
+                "Every relay obeys within two seconds. What has been kept for longer than this allows is deleted, which cannot be undone.",
             ],
             Self::KeepDiscarded => [
                 "Change",
                 "Changed",
-                "Letters are purged once they have been discarded for that long, which cannot be undone.",
+                "A letter that has been discarded for longer than this allows is purged, which cannot be undone.",
             ],
         }
     }
@@ -146,11 +146,13 @@ impl Action {
         match self {
             Self::Replay | Self::Correct => filter.letters(),
             Self::Discard => filter.state(State::Dead),
-            Self::Restore | Self::KeepDiscarded => filter.only_discarded(),
+            Self::Restore => filter.only_discarded(),
             Self::Retry => filter.state(State::Retrying),
             Self::Redirect => filter.unsent(),
-            Self::Resend | Self::KeepSent => filter.state(State::Sent),
-            Self::Erase | Self::Pause | Self::Resume => filter,
+            Self::Resend => filter.state(State::Sent),
+            Self::Erase | Self::Pause | Self::Resume | Self::KeepSent | Self::KeepDiscarded => {
+                filter
+            }
         }
     }
 }
@@ -193,20 +195,12 @@ impl Params {
 
     /// The messages that the action changes. For a retention, those that it deletes if it is set at `now`.
     pub(super) fn covered(&self, now: i64) -> Result<Filter, Problem> {
-        let action = self.action()?;
-        let mut filter = action.narrow(match action {
+        Ok(match self.action()? {
             Action::Pause | Action::Resume => self.pause()?.waiting(),
-            _ => self.filter()?,
-        });
-        filter.as_of = match (action, action.is_setting()) {
-            (Action::KeepSent, _) => Some(now - self.keep()?.map_or(0, millis::of)),
-            (Action::KeepDiscarded, _) => {
-                Some(self.keep()?.map_or(0, |keep| now - millis::of(keep)))
-            }
-            (_, true) => None,
-            (_, false) => filter.as_of,
-        };
-        Ok(filter)
+            Action::KeepSent => Setting::KeepSent(self.keep()?).deletes(now),
+            Action::KeepDiscarded => Setting::KeepDiscarded(self.keep()?).deletes(now),
+            action => action.narrow(self.filter()?),
+        })
     }
 }
 
@@ -277,7 +271,7 @@ impl Order {
                 letters.replay_with_body(filter, &self.body, exchange, key).await.map(|()| 1)?
             }
             Action::Discard => {
-                let discard = letters.discard_together(filter).await?;
+                let discard = letters.undoable_discard(filter).await?;
                 discarded_at = Some(millis::since_epoch(discard.at));
                 discard.count
             }

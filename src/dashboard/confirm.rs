@@ -96,20 +96,17 @@ pub(super) async fn page<DB: Database>(
 
 fn question(params: &Params, count: u64) -> Result<String, Problem> {
     let action = params.action()?;
-    let for_how_long = |off: &str| {
-        Ok::<_, Problem>(
-            params
-                .keep()?
-                .map_or(off.to_owned(), |keep| format!("for {}", humantime::format_duration(keep))),
-        )
-    };
     Ok(match action {
         Action::Resume if params.pause()? == Pause::All => "End every pause".to_owned(),
         Action::Pause | Action::Resume => format!("{} {}", action.verb(), params.pause()?),
-        Action::KeepSent => format!("Keep sent messages {}", for_how_long("no longer")?),
-        Action::KeepDiscarded => {
-            format!("Keep discarded letters {}", for_how_long("until they are purged")?)
-        }
+        Action::KeepSent => match params.keep()?.map(humantime::format_duration) {
+            Some(period) => format!("Keep sent messages for {period}"),
+            None => "Stop keeping sent messages".to_owned(),
+        },
+        Action::KeepDiscarded => match params.keep()?.map(humantime::format_duration) {
+            Some(period) => format!("Keep discarded letters for {period}"),
+            None => "Keep discarded letters until they are purged".to_owned(),
+        },
         _ => format!("{} {}", action.verb(), counted(count, action.noun())),
     })
 }

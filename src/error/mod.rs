@@ -44,9 +44,7 @@ pub enum Error {
         count: u64,
     },
     /// A corrected body needs a filter that matches exactly one dead letter. Nothing was replayed.
-    #[error(
-        "a corrected body is for one dead letter, but {count} match; select it by its id or sequence number"
-    )]
+    #[error("a corrected body is for one dead letter, but {count} match")]
     NotOneLetter {
         /// How many match.
         count: u64,

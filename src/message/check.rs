@@ -62,6 +62,13 @@ impl Message {
             let why = "begins with a byte order mark (BOM); save it as UTF-8 with none";
             return Err(InvalidMessage::BadCorrection(why.to_owned()));
         }
+        if body.is_empty() {
+            return Err(InvalidMessage::BadCorrection("is empty".to_owned()));
+        }
+        if body.contains(&0) && str::from_utf8(&self.body).is_ok_and(|text| !text.contains('\0')) {
+            let why = "has NUL bytes, as UTF-16 does, where the original is text; save it as UTF-8";
+            return Err(InvalidMessage::BadCorrection(why.to_owned()));
+        }
         let content_type = self.properties.content_type().as_ref().map(|name| name.as_str());
         if content_type == Some(JSON_CONTENT_TYPE) && self.properties.content_encoding().is_none() {
             serde_json::from_slice::<serde::de::IgnoredAny>(body).map_err(|error| {

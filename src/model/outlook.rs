@@ -57,7 +57,10 @@ impl Outlook {
             ),
             State::Paused => {
                 let paused = if self.is_incoming { "queue" } else { "exchange" };
-                (format!("its {paused} is paused"), format!("it is {done} once that is resumed"))
+                (
+                    format!("its {paused} is paused, or everything is"),
+                    format!("it is {done} once that is resumed"),
+                )
             }
             State::Retrying if self.awaits_hook => (
                 "the broker has confirmed it, but the confirm hook refuses it".to_owned(),

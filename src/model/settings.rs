@@ -7,6 +7,7 @@ use crate::error::{ConfigError, Error};
 use crate::message::{LONGEST_DELAY, short_string};
 use crate::model::filter::Filter;
 use crate::model::state::State;
+use crate::util::millis;
 
 /// What every process of an outbox obeys. They are stored in the database, and a change takes
 /// effect within two seconds.
@@ -103,6 +104,18 @@ impl Settings {
 }
 
 impl Setting {
+    /// Selects what this setting has deleted, if it is made when the database's clock reads `now`.
+    pub(crate) fn deletes(&self, now: i64) -> Filter {
+        let (state, before) = match self {
+            Self::KeepSent(period) => (State::Sent, now + 1 - period.map_or(0, millis::of)),
+            Self::KeepDiscarded(Some(period)) => (State::Discarded, now + 1 - millis::of(*period)),
+            _ => return Filter::all().states([]),
+        };
+        let mut older = Filter::all().state(state);
+        older.as_of = Some(before);
+        older
+    }
+
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         let check_period = |name, period: &Option<Duration>| {
             let is_period = |period: Duration| !period.is_zero() && period <= LONGEST_DELAY;

@@ -52,11 +52,6 @@ pub(crate) struct Activity {
 
 #[cfg(feature = "dashboard")]
 impl<DB: Database> Store<DB> {
-    /// The database's clock.
-    pub(crate) async fn now(&self) -> Result<i64, Error> {
-        self.read_one(Access::Read, "SELECT {now}", &[]).await?.int(0)
-    }
-
     /// The activity from `first_minute` on, in steps of `minutes`. Steps with no record are left out.
     pub(crate) async fn activity(
         &self,

@@ -71,6 +71,11 @@ const LOCATE: &str = "
     UNION ALL SELECT seq, 2, NULL FROM outbox_withdrawn WHERE seq = ANY($1)";
 
 impl<DB: Database> Store<DB> {
+    /// The database's clock.
+    pub(crate) async fn now(&self) -> Result<i64, Error> {
+        self.read_one(Access::Read, "SELECT {now}", &[]).await?.int(0)
+    }
+
     pub(crate) async fn stats(&self) -> Result<Stats, Error> {
         let row = self.read_one(Access::Read, STATS, &[]).await?;
         let received = row.count(9)?;

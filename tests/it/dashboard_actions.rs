@@ -250,7 +250,8 @@ async fn it_retries_pauses_resends_erases_and_sets_retention<DB: TestDb>(w: &Wor
     assert_says(&pages.get("?page=controls").await, &["The queue \"billing\" Resume"]);
     act("?action=resume", "End every pause?", &[]).await;
     act("?action=keep_discarded&keep=30d", "for 30days? Deletes now 0 messages", &[]).await;
-    act("?action=keep_sent&keep=off", "no longer? Deletes now 1 message", &[]).await;
+    act("?action=keep_sent&keep=off", "Stop keeping sent messages? Deletes now 1 message", &[])
+        .await;
     let settings = settings().await;
     assert_eq!(
         (settings.paused, settings.keep_sent, settings.keep_discarded),

@@ -2,6 +2,7 @@
 
 use lapin_outbox::{Filter, Message, Reason, Setting, State};
 
+use crate::steering::until_workers_have_heard;
 use crate::support::*;
 
 on_both!(
@@ -82,9 +83,18 @@ async fn a_resend_to_one_queue_reaches_no_other_and_keeps_its_routing_key<DB: Te
     let consumer = Recorder::broken(w.consumer("new").await, |_| None).await;
     w.enqueue((0..60).map(|n| w.step("q", n % 3, n).with_reference("r"))).await;
     w.drained().await;
-    for _ in 0..2 {
-        w.cli(&format!("resend --since 1h --to-queue {}", w.named("new"))).await.ok();
-    }
+    w.cli(&format!("resend --since 1h --to-queue {}", w.named("new"))).await.ok();
+    w.drained().await;
+    w.cli("pause --exchange=").await.ok();
+    until_workers_have_heard(w).await;
+    w.cli("resend --all --to-queue mistyped").await.ok();
+    until("they are set aside", async || {
+        w.stats().await.held == 3
+            && w.count("outbox_messages WHERE token > 0 AND lane = 0").await == 0
+    })
+    .await;
+    w.cli(&format!("redirect --queue mistyped --to-routing-key {}", w.named("new"))).await.ok();
+    w.cli("resume --all").await.ok();
     until("the second round is dropped", async || consumer.health().duplicates == 60).await;
     w.until_effects(60).await;
     assert_keys_in_order(&w.effects().await);

@@ -20,13 +20,14 @@ on_both!(
     a_corrected_body_that_is_plainly_wrong_is_refused,
     one_discard_is_undone_and_nothing_is_sent,
     every_change_needs_a_filter_and_a_dry_run_changes_nothing,
+    a_change_that_finds_nothing_says_what_was_probably_meant,
 );
 
 /// A change takes effect within this time.
 const OBEYED: std::time::Duration = ms(2000);
 
 /// Waits until every relay and consumer has sent a whole heartbeat since now, and so has read the settings.
-async fn until_workers_have_heard<DB: TestDb>(w: &World<DB>) {
+pub async fn until_workers_have_heard<DB: TestDb>(w: &World<DB>) {
     for _ in 0..2 {
         let since = std::time::SystemTime::now();
         let have_beaten = async || {
@@ -111,7 +112,7 @@ async fn pausing_everything_stops_relays_and_consumers<DB: TestDb>(w: &World<DB>
     assert!(
         w.cli(&format!("resume --exchange {}", w.name))
             .await
-            .ok()
+            .err
             .contains("everything is still paused")
     );
     w.cli("resume --all").await.ok();
@@ -265,30 +266,39 @@ async fn a_corrected_body_that_is_plainly_wrong_is_refused<DB: TestDb>(w: &World
         ("--id json", b"{\"a\": ", "must be JSON"),
         ("--id json", b"\xef\xbb\xbf2", "byte order mark"),
         ("--id text", b"\xff\xfea\0", "byte order mark"),
+        ("--id text", b"a\0b\0", "UTF-16"),
+        ("--id text", b"", "is empty"),
         ("--id text", &vec![0; (16 << 20) + 1], "over 16 MiB"),
     ] {
-        w.cli_with(&format!("dead replay {filter} --body-file -"), body).await.fails(1, why);
+        let ran = w.cli_with(&format!("dead replay {filter} --body-file -"), body).await;
+        assert_eq!((ran.code, ran.err.matches(why).count()), (1, 1), "{}", ran.err);
     }
     let small = w.outbox.clone().with_max_body_size(1).dead_letters();
     let outcome = small.replay_with_body(Filter::all().id("text"), b"22", None, None).await;
     assert!(matches!(outcome, Err(Error::InvalidMessage { .. })) && w.stats().await.dead == 2);
 
     w.cli_with("dead replay --id json --body-file - --to-routing-key q", "[2]\r\n").await.ok();
-    w.cli_with("dead replay --id text --body-file - --to-routing-key q", "").await.ok();
+    w.cli_with(
+        "dead replay --id text --body-file - --to-routing-key q",
+        w.cli("dead show text --body").await.ok() + "!",
+    )
+    .await
+    .ok();
     w.cli("relay --until-empty").await.ok();
     let mut bodies: Vec<_> = w.take("q").await.into_iter().map(|delivery| delivery.data).collect();
     bodies.sort();
-    assert_eq!(bodies, [&b""[..], b"[2]\r\n"]);
+    assert_eq!(bodies, [&b"[2]\r\n"[..], b"text!"]);
 }
 
 async fn one_discard_is_undone_and_nothing_is_sent<DB: TestDb>(w: &World<DB>) {
     w.kill([w.messages("meant", 0..10), w.messages("mistaken", 10..2110)].concat()).await;
     w.cli("dead discard --routing-key meant").await.ok();
-    w.cli("dead discard --all").await.ok();
+    let hint = w.cli("dead discard --all").await.err;
     let discards = w.cli_json("dead discards").await;
     assert_eq!(Vec::from_iter(discards.iter().map(|one| &one["count"])), [2100, 10]);
     let undo =
         format!("dead restore --discarded-at {}", discards[0]["discarded_at"].as_str().unwrap());
+    assert!(hint.contains(&undo), "{hint}");
     assert_eq!(w.cli(&undo).await.ok(), "restored 2100 dead letters\n");
     assert_eq!((w.dead_ids().await, w.stats().await.pending), (numbered(10..2110), 0));
     assert!(w.dead().await.iter().all(|letter| letter.reason == Reason::Unroutable));
@@ -355,4 +365,23 @@ async fn the_rows_of_a_dead_relay_are_redirected_too<DB: TestDb>(w: &World<DB>) 
     assert_eq!(w.outbox.redirect(Filter::all(), None, "q").await.unwrap(), 3);
     w.cli("relay --until-empty").await.ok();
     assert_each_once(&w.take_ids("q").await, &numbered(0..3));
+}
+
+async fn a_change_that_finds_nothing_says_what_was_probably_meant<DB: TestDb>(w: &World<DB>) {
+    one_in_each_state(w).await;
+    for (call, code, remark) in [
+        ("dead replay --id discarded", 0, "only with --discarded"),
+        ("retry --id parked", 0, "the messages that match are parked"),
+        ("dead replay --id stuck", 0, "an ordering key of other messages"),
+        ("dead restore --discarded-at 2030-01-31T09:00:00Z", 0, "`dead discards`"),
+        ("resend --since 1d --until 2d", 2, "later than --until"),
+        ("erase --reference=", 2, "a value is required"),
+        ("pause --exchange ordres", 0, "check its name"),
+        ("resume --exchange orders", 0, "\"ordres\" is still paused"),
+    ] {
+        w.cli(call).await.fails(code, remark);
+    }
+    assert_eq!(w.cli("set keep-sent 1ms --dry-run").await.ok(), "would delete 1 message\n");
+    assert_eq!(w.outbox.settings().await.unwrap().keep_sent, Some(ms(86_400_000)));
+    w.cli("set keep-sent off").await.fails(0, "1 message will be deleted");
 }

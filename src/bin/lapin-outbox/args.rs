@@ -138,8 +138,11 @@ pub enum Command {
         /// The setting to change
         #[arg(requires = "value")]
         setting: Option<crate::set::Name>,
-        /// For keep-sent and keep-discarded, a duration or off; for vhost, a name; for confirm-hook, on or off
+        /// For keep-sent and keep-discarded, a duration (7d; 1M is a month, 1m a minute) or off; for vhost, a name; for confirm-hook, on or off
         value: Option<String>,
+        /// Only count the kept or discarded messages that the change would delete
+        #[arg(long, requires = "value")]
+        dry_run: bool,
     },
     /// See, replay and clear dead letters
     #[command(subcommand, after_help = examples!("dead summary", "dead replay --reason unroutable --dry-run"))]
@@ -248,6 +251,9 @@ pub enum DeadCommand {
     Show {
         /// The message's id
         id: String,
+        /// Print only its body, byte for byte, to correct it for `dead replay --body-file`
+        #[arg(long)]
+        body: bool,
     },
     /// Put letters back in the outbox, with their attempts reset
     #[command(after_help = examples!("dead replay --reason unroutable --dry-run", "dead replay --routing-key order.plcaed --to-routing-key order.placed", "dead replay --id order-42 --body-file corrected.json"))]

@@ -1,15 +1,15 @@
 //! `lapin-outbox dead`.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use lapin_outbox::{Database, DeadLetter, DeadLetters, Filter, Outbox};
 use serde_json::{Value, json};
 
 use crate::args::DeadCommand;
-use crate::output::{Output, SHOWN, history, name, printable, table, time};
+use crate::output::{Output, SHOWN, hint, history, name, printable, table, time};
 use crate::selection::Words;
 use crate::{input, status};
 
@@ -25,15 +25,16 @@ pub async fn run<DB: Database>(
     let words = |verb, past| Words { verb, past, noun: "dead letter" };
     let count = async |outbox: Outbox<DB>, filter| outbox.dead_letters().count(filter).await;
     match command {
-        DeadCommand::Summary(selection) => summarize(&letters, selection.filter(), out).await,
-        DeadCommand::List(selection) if !out.json => list(&letters, selection.filter()).await,
+        DeadCommand::Summary(selection) => summarize(&letters, selection.filter()?, out).await,
+        DeadCommand::List(selection) if !out.json => list(&letters, selection.filter()?).await,
         DeadCommand::List(selection) => {
             let mut out = BufWriter::new(io::stdout());
             let print = |letter: &_| writeln!(out, "{}", printable(&object(letter).to_string()));
-            each(&letters, selection.filter(), print).await?;
+            each(&letters, selection.filter()?, print).await?;
             Ok(out.flush()?)
         }
-        DeadCommand::Show { id } => {
+        DeadCommand::Show { id, body: true } => print_body(&letters, &id).await,
+        DeadCommand::Show { id, body: false } => {
             let filter = Filter::all().with_discarded().id(&id);
             let shown = each(&letters, filter, |letter| show(letter, out)).await?;
             ensure!(shown > 0, "no dead letter has the id {id:?}");
@@ -49,7 +50,10 @@ pub async fn run<DB: Database>(
                 return change.apply(outbox, words, out, count, replay).await;
             };
             let (body, filter) =
-                (input::read_bytes(&file, LARGEST_BODY_MIB)?, change.selection.filter());
+                (input::read_bytes(&file, LARGEST_BODY_MIB)?, change.selection.clone().filter()?);
+            if letters.count(filter.clone()).await? == 0 {
+                change.selection.explain_miss(&outbox).await?;
+            }
             if change.dry_run {
                 letters.check_correction(filter, &body).await?;
                 return Ok(words.would(1, out)?);
@@ -58,8 +62,13 @@ pub async fn run<DB: Database>(
             Ok(words.did(1, out)?)
         }
         DeadCommand::Discard(change) => {
-            let discard =
-                async |outbox: Outbox<DB>, filter| outbox.dead_letters().discard(filter).await;
+            let discard = async |outbox: Outbox<DB>, filter| {
+                let discard = outbox.dead_letters().undoable_discard(filter).await?;
+                if discard.count > 0 {
+                    hint(format!("`dead restore --discarded-at {}` undoes this", time(discard.at)));
+                }
+                Ok(discard.count)
+            };
             change.apply(outbox, words("discard", "discarded"), out, count, discard).await
         }
         DeadCommand::Discards => list_discards(&letters, out).await,
@@ -76,6 +85,22 @@ pub async fn run<DB: Database>(
             change.apply(outbox, words("purge", "purged"), out, count, purge).await
         }
     }
+}
+
+/// The very bytes, unless a terminal would obey them.
+async fn print_body<DB: Database>(letters: &DeadLetters<DB>, id: &str) -> Result<()> {
+    let filter = Filter::all().with_discarded().id(id);
+    let page = letters.list(filter.clone(), 1).await?;
+    let ([letter], None) = (&page.letters[..], page.next) else {
+        bail!("--body is for one letter, but {} have the id {id:?}", letters.count(filter).await?);
+    };
+    let (body, mut stdout) = (letter.message.body(), io::stdout());
+    if stdout.is_terminal() {
+        return Ok(String::from_utf8_lossy(body)
+            .lines()
+            .try_for_each(|line| writeln!(stdout, "{}", printable(line)))?);
+    }
+    Ok(stdout.write_all(body).and_then(|()| stdout.flush())?)
 }
 
 async fn list_discards<DB: Database>(letters: &DeadLetters<DB>, out: Output) -> Result<()> {

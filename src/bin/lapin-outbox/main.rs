@@ -50,9 +50,17 @@ async fn main() -> ExitCode {
         if kind == Some(std::io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        let _ = writeln!(stderr(), "error: {}", printable(&format!("{error:#}")));
+        let _ = writeln!(stderr(), "error: {}", printable(&with_causes(&error)));
         ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
     })
+}
+
+/// Some errors quote their own causes, which are not said twice.
+fn with_causes(error: &anyhow::Error) -> String {
+    let add = |said: String, cause: String| {
+        if said.ends_with(&cause) { said } else { format!("{said}: {cause}") }
+    };
+    error.chain().map(ToString::to_string).reduce(add).unwrap_or_default()
 }
 
 async fn dispatch(mut cli: Cli) -> Result<ExitCode> {
@@ -106,10 +114,12 @@ async fn run<DB: Database>(
         Command::Relay(args) => {
             return relay::run(outbox, open::broker(&cli.target)?, args, config, out).await;
         }
-        Command::Set { setting, value } => set::run(&outbox, setting.zip(value), out).await?,
+        Command::Set { setting, value, dry_run } => {
+            set::run(&outbox, setting.zip(value), dry_run, out).await?
+        }
         Command::Status => status::run(&outbox, out).await?,
         Command::Find { name, selection, newest_first } => {
-            let filter = name.into_iter().fold(selection.filter(), Filter::named);
+            let filter = name.into_iter().fold(selection.filter()?, Filter::named);
             find::run(&outbox, if newest_first { filter.newest_first() } else { filter }, out)
                 .await?
         }

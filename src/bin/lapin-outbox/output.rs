@@ -68,6 +68,11 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> io:
     Ok(())
 }
 
+/// A remark for whoever is at the terminal, which is no part of the result.
+pub fn hint(text: impl Display) {
+    let _ = writeln!(io::stderr(), "note: {}", printable(&text.to_string()));
+}
+
 /// Whether results are for people or for scripts.
 #[derive(Clone, Copy)]
 pub struct Output {

@@ -1,15 +1,17 @@
 //! The flags that select messages, and what every change that takes them does.
 
+use std::collections::BTreeSet;
 use std::io::{self, IsTerminal};
 use std::time::SystemTime;
 
 use anyhow::Result;
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use lapin_outbox::{Database, Error, Filter, Outbox, Reason, State};
 use serde_json::json;
 
-use crate::output::{Output, count, progress};
+use crate::open::WrongCall;
+use crate::output::{Output, SHOWN, count, hint, progress};
 
 #[derive(Args)]
 #[command(mut_group("Selection", |group| group.required(true)))]
@@ -24,13 +26,13 @@ pub struct Change {
 #[derive(Args, Clone)]
 pub struct Selection {
     /// Messages with this id
-    #[arg(long)]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     id: Option<String>,
     /// Messages with this business reference
-    #[arg(long)]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     reference: Option<String>,
     /// Messages with this ordering key
-    #[arg(long, value_name = "KEY")]
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     ordering_key: Option<String>,
     /// The one message with this sequence number, since ids need not be unique
     #[arg(long, value_name = "N")]
@@ -60,8 +62,8 @@ pub struct Selection {
     /// Only discarded letters, which `dead` otherwise leaves out, except for purge and restore
     #[arg(long)]
     discarded: bool,
-    /// The letters of the discard that `dead discards` lists with this time
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    /// The letters of the discard that `dead discards` lists with exactly this time
+    #[arg(long, value_name = "TIME", value_parser = crate::line::rfc3339)]
     discarded_at: Option<SystemTime>,
     /// Everything that the command applies to
     #[arg(long, conflicts_with_all = [
@@ -72,7 +74,10 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn filter(self) -> Filter {
+    pub fn filter(self) -> Result<Filter, WrongCall> {
+        if self.since.zip(self.until).is_some_and(|(since, until)| since > until) {
+            return Err(WrongCall::new("--since is later than --until, so nothing can match"));
+        }
         let all = if self.discarded { Filter::all().only_discarded() } else { Filter::all() };
         let filter = if self.state.is_empty() { all } else { all.states(self.state) };
         let filter = self.id.into_iter().fold(filter, Filter::id);
@@ -85,7 +90,7 @@ impl Selection {
         let filter = self.reason.into_iter().fold(filter, Filter::reason);
         let filter = self.since.into_iter().fold(filter, Filter::since);
         let filter = self.discarded_at.into_iter().fold(filter, Filter::discarded_at);
-        self.until.into_iter().fold(filter, Filter::until)
+        Ok(self.until.into_iter().fold(filter, Filter::until))
     }
 }
 
@@ -119,15 +124,53 @@ impl Change {
         count: impl AsyncFnOnce(Outbox<DB>, Filter) -> Result<u64, Error>,
         act: impl AsyncFnOnce(Outbox<DB>, Filter) -> Result<u64, Error>,
     ) -> Result<()> {
-        let (filter, is_counted) =
-            (self.selection.filter(), self.dry_run || io::stderr().is_terminal());
-        let matching = if is_counted { count(outbox.clone(), filter.clone()).await? } else { 0 };
+        let filter = self.selection.clone().filter()?;
+        let is_counted = self.dry_run || io::stderr().is_terminal();
+        let mut matching =
+            if is_counted { count(outbox.clone(), filter.clone()).await? } else { 0 };
         if self.dry_run {
-            return Ok(words.would(matching, out)?);
+            words.would(matching, out)?;
+        } else {
+            let bar = progress(Some(matching), "{human_pos} of {human_len}, {eta} left");
+            matching =
+                act(outbox.clone().with_progress(move |done| bar.set_position(done)), filter)
+                    .await?;
+            words.did(matching, out)?;
         }
-        let bar = progress(Some(matching), "{human_pos} of {human_len}, {eta} left");
-        let done = act(outbox.with_progress(move |done| bar.set_position(done)), filter).await?;
-        Ok(words.did(done, out)?)
+        if matching == 0 {
+            self.selection.explain_miss(&outbox).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Selection {
+    /// Says what was probably meant, when a change has found nothing to do.
+    pub async fn explain_miss<DB: Database>(self, outbox: &Outbox<DB>) -> Result<()> {
+        if self.discarded_at.is_some() {
+            hint("`dead discards` lists the exact times of the latest discards");
+        }
+        if self.all {
+            return Ok(());
+        }
+        let name = self.id.clone().or(self.reference.clone()).or(self.ordering_key.clone());
+        let found = outbox.find(self.filter()?, SHOWN).await?.messages;
+        let states = BTreeSet::from_iter(found.iter().map(|found| found.state));
+        if !states.is_empty() {
+            let names = Vec::from_iter(states.iter().map(|state| state.as_str())).join(" or ");
+            let advice = match states.last() {
+                Some(State::Discarded) => "`dead` takes discarded letters only with --discarded",
+                _ => "`find` says what happens to them next",
+            };
+            hint(format!("the messages that match are {names}; {advice}"));
+        } else if let Some(name) = name
+            && !outbox.find(Filter::all().named(&name), 1).await?.messages.is_empty()
+        {
+            hint(format!(
+                "{name:?} is an id, a reference or an ordering key of other messages; `find` lists them"
+            ));
+        }
+        Ok(())
     }
 }
 

@@ -7,7 +7,7 @@ use lapin_outbox::{Database, Error, Outbox, Setting};
 use serde_json::json;
 
 use crate::open::WrongCall;
-use crate::output::{Output, table};
+use crate::output::{Output, count, hint, table};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Name {
@@ -40,12 +40,27 @@ fn period(setting: &str, value: &str) -> Result<Option<Duration>, WrongCall> {
 pub async fn run<DB: Database>(
     outbox: &Outbox<DB>,
     change: Option<(Name, String)>,
+    dry_run: bool,
     out: Output,
 ) -> Result<()> {
     if let Some((name, value)) = change {
-        match outbox.set(parse(name, value)?).await {
+        let setting = parse(name, value)?;
+        let too_old = match outbox.would_delete(&setting).await {
             Err(Error::Config(why)) => return Err(WrongCall::new(why).into()),
             outcome => outcome?,
+        };
+        if dry_run {
+            return Ok(out.say(
+                format!("would delete {}", count(too_old, "message")),
+                json!({"matching": too_old}),
+            )?);
+        }
+        outbox.set(setting).await?;
+        if too_old > 0 {
+            hint(format!(
+                "{} will be deleted, as soon as a relay or a consumer prunes",
+                count(too_old, "message")
+            ));
         }
     }
     let settings = outbox.settings().await?;

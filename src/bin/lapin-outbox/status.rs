@@ -26,7 +26,7 @@ pub async fn run<DB: Database>(outbox: &Outbox<DB>, out: Output) -> Result<()> {
         ("  retrying", stats.retrying.to_string()),
         ("  scheduled", stats.scheduled.to_string()),
         ("  parked", stats.parked.to_string()),
-        ("  held back", stats.held.to_string()),
+        ("  held back or paused", stats.held.to_string()),
         ("  awaiting the hook", stats.awaiting_hook.to_string()),
         ("oldest pending", stats.oldest_pending.map_or("-".into(), |age| seconds(age).to_string())),
         ("received", stats.received.to_string()),

@@ -5,7 +5,7 @@ use lapin_outbox::{Database, Filter, Outbox, Pause, State};
 use serde_json::json;
 
 use crate::args::{NewDestination, PauseArgs};
-use crate::output::{Output, count};
+use crate::output::{Output, count, hint};
 use crate::selection::{Change, Words};
 
 pub async fn retry<DB: Database>(outbox: Outbox<DB>, change: Change, out: Output) -> Result<()> {
@@ -37,9 +37,7 @@ pub async fn resend<DB: Database>(
     out: Output,
 ) -> Result<()> {
     if outbox.settings().await?.keep_sent.is_none() {
-        tracing::warn!(
-            "`keep-sent` is off, so no sent message is kept; `set keep-sent 7d` keeps later ones"
-        );
+        hint("`keep-sent` is off, so no sent message is kept; `set keep-sent 7d` keeps later ones");
     }
     let words = Words { verb: "resend", past: "resent", noun: "message" };
     let count =
@@ -76,19 +74,31 @@ pub async fn pause<DB: Database>(
     } else {
         outbox.resume(what.clone()).await?
     };
-    let mut text = match (changed, pauses) {
+    let text = match (changed, pauses) {
         (true, _) => format!("{past} {what}"),
         (false, true) => format!("{what} was paused already"),
         (false, false) if what == Pause::All => "nothing was paused".to_owned(),
         (false, false) => format!("{what} had no pause of its own"),
     };
-    if let Pause::Queue(queue) = &what
-        && !outbox.consumers().await?.iter().any(|consumer| consumer.queue.as_ref() == Some(queue))
-    {
-        text += "; no consumer of that queue is running";
-    }
-    if !pauses && outbox.settings().await?.paused.contains(&Pause::All) {
-        text += "; everything is still paused, until `resume --all`";
+    // A mistyped name can be paused like any other.
+    match &what {
+        _ if !pauses => outbox
+            .settings()
+            .await?
+            .paused
+            .iter()
+            .for_each(|left| hint(format!("{left} is still paused"))),
+        Pause::Queue(queue)
+            if !outbox.consumers().await?.iter().any(|one| one.queue.as_ref() == Some(queue)) =>
+        {
+            hint("no consumer of that queue is running, so check its name");
+        }
+        Pause::Exchange(exchange)
+            if outbox.find(Filter::all().exchange(exchange), 1).await?.messages.is_empty() =>
+        {
+            hint("no stored message is for that exchange, so check its name");
+        }
+        _ => {}
     }
     Ok(out.say(text, json!({past: what, "changed": changed}))?)
 }
