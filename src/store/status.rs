@@ -25,11 +25,11 @@ pub(crate) enum Whereabouts {
 
 /// One statement, so one snapshot. Each part is answered from an index, which is why some counts
 /// are differences. Parked rows are counted key by key: with stale statistics, Postgres may plan a
-/// join that takes quadratic time.
+/// join that takes quadratic time. The keys are taken in their indexes' order, which is several times faster.
 const STATS: &str = "
     WITH parking AS MATERIALIZED (
         SELECT DISTINCT lane, ordering_key FROM outbox_dead_letters
-        WHERE {parks}),
+        WHERE {parks} ORDER BY lane, ordering_key),
     received AS MATERIALIZED (
         SELECT count(*) AS n, min(due_at) AS due FROM outbox_messages WHERE place <= 1 AND lane > 0
         UNION ALL SELECT count(*), min(due_at) FROM outbox_messages

@@ -38,7 +38,9 @@ use output::{Output, printable};
 /// lapin logs every return and every failed connection, at no bounded rate.
 const DEFAULT_LOGS: &str = "warn,lapin=off,sqlx=error,lapin_outbox=info";
 
-#[tokio::main]
+// A relay is one task, so more threads make it no faster. It would move between them, and the allocator
+// would keep a window's worth of memory for each.
+#[tokio::main(worker_threads = 1)]
 async fn main() -> ExitCode {
     let cli = Cli::parse();
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| DEFAULT_LOGS.into());
