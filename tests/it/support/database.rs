@@ -99,7 +99,13 @@ impl TestDb for Postgres {
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = '{name}';
              DROP SCHEMA {name} CASCADE"
         );
-        on_postgres(&setting("DATABASE_URL"), sql).await;
+        // A relay that is still stopping connects again, and its statement can deadlock with this one.
+        let mut conn = PgConnection::connect(&setting("DATABASE_URL")).await.unwrap();
+        while let Err(error) = Self::run(&mut conn, sql.clone()).await {
+            let code = error.as_database_error().and_then(|error| error.code());
+            assert_eq!(code.as_deref(), Some("40P01"), "{error}");
+        }
+        conn.close().await.unwrap();
     }
 
     async fn open(url: &str) -> Outbox<Self> {
