@@ -109,12 +109,7 @@ async fn pausing_everything_stops_relays_and_consumers<DB: TestDb>(w: &World<DB>
         w.stats().await.pending == 1 && w.effects().await.is_empty()
     })
     .await;
-    assert!(
-        w.cli(&format!("resume --exchange {}", w.name))
-            .await
-            .err
-            .contains("everything is still paused")
-    );
+    w.cli(&format!("resume --exchange {}", w.name)).await.fails(0, "everything is still paused");
     w.cli("resume --all").await.ok();
     w.until_effects(2).await;
     assert_eq!(w.outbox.settings().await.unwrap().paused, []);
@@ -293,12 +288,12 @@ async fn a_corrected_body_that_is_plainly_wrong_is_refused<DB: TestDb>(w: &World
 async fn one_discard_is_undone_and_nothing_is_sent<DB: TestDb>(w: &World<DB>) {
     w.kill([w.messages("meant", 0..10), w.messages("mistaken", 10..2110)].concat()).await;
     w.cli("dead discard --routing-key meant").await.ok();
-    let hint = w.cli("dead discard --all").await.err;
+    let mistake = w.cli("dead discard --all").await;
     let discards = w.cli_json("dead discards").await;
     assert_eq!(Vec::from_iter(discards.iter().map(|one| &one["count"])), [2100, 10]);
     let undo =
         format!("dead restore --discarded-at {}", discards[0]["discarded_at"].as_str().unwrap());
-    assert!(hint.contains(&undo), "{hint}");
+    mistake.fails(0, &undo);
     assert_eq!(w.cli(&undo).await.ok(), "restored 2100 dead letters\n");
     assert_eq!((w.dead_ids().await, w.stats().await.pending), (numbered(10..2110), 0));
     assert!(w.dead().await.iter().all(|letter| letter.reason == Reason::Unroutable));
@@ -344,6 +339,8 @@ async fn an_erased_message_that_a_consumer_had_fetched_does_not_reach_its_handle
     let _consumer = consumer.await.unwrap();
     // A message with a deadline is stored, even without the inbox.
     w.enqueue((0..4).map(|n| w.message("q", n).with_expires_in(ms(3_600_000)))).await;
+    // Until the relay has settled them, the outgoing rows match the same ids.
+    w.drained().await;
     until("it holds them all", async || {
         w.count("outbox_messages WHERE lane > 0 AND token > 0").await == 4
     })
